@@ -15,7 +15,7 @@ Weights: TypeAlias = dict[str, Array] | list[Array] | Array
 
 @dataclass(frozen=True)
 class Filter:
-    """A MeanStdFilter's statistics. A filter over a nested space has a list entry for each leaf."""
+    """A MeanStdFilter's statistics. Over a nested space: a list entry for each leaf, by sorted key."""
 
     count: int
     means: list[Array]
@@ -44,6 +44,9 @@ class StoredPolicy:
     config: dict[str, Any] = field(default_factory=dict)
     # "overrides": only what the user set (params.*), so an absent key had its default.
     config_kind: Literal["merged", "overrides"] | None = None
+    # The file that the config came from, where that is not the checkpoint's own state.
+    config_source: Literal[".tune_metadata", "result.json", "params.pkl", "params.json"] | None = None
+    state_keys: frozenset[str] = frozenset()  # Of what wraps the weights, such as "_state" or "weights".
     class_name: str | None = None  # The policy's or module's class, qualified where that is known.
 
     # As the environment has them. On the Policy stack: `original_space` where there is one.
@@ -56,8 +59,11 @@ class StoredPolicy:
     filter: Filter | None = None  # The rollout worker's or ES's, outside any connector.
     observation_connectors: list[Connector] | None = None
     action_connectors: list[Connector] | None = None
+    # False where the files list the connectors but not their order or arguments (before Ray 2.39).
+    connectors_in_order: bool = True
 
-    # RLModules only, from the module's own constructor arguments.
+    # RLModules only, those inside a Policy too, from the module's own constructor arguments or its spec.
+    module_class: str | None = None
     model_config: dict[str, Any] | None = None
     catalog_class: str | None = None
 

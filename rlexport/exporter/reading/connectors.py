@@ -1,0 +1,110 @@
+"""The stored connector pipelines of both API stacks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlexport.exporter.reading.checkpoint import Connector, Filter
+from rlexport.exporter.reading.configs import plain_dict
+from rlexport.exporter.reading.faults import COPY_AGAIN, blaming, quoted
+from rlexport.exporter.reading.files import load_dict, state_file, subfolders
+from rlexport.exporter.reading.filters import read_filter_state
+from rlexport.exporter.reading.limits import Allowance
+from rlexport.exporter.reading.records import class_name, kind_of
+from rlexport.formats.errors import Error
+
+CONSTRUCTOR_FILE = "class_and_ctor_args.pkl"
+_POLICY_PIPELINES = ("AgentConnectorPipeline", "ActionConnectorPipeline")
+_POLICY_FILTERS = (
+    "MeanStdObservationFilterAgentConnector",
+    "ConcurrentMeanStdObservationFilterAgentConnector",
+)
+_FILTER = "ray.rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter"
+_PIPELINES = (
+    "ray.rllib.connectors.connector_pipeline_v2.ConnectorPipelineV2",
+    "ray.rllib.connectors.env_to_module.env_to_module_pipeline.EnvToModulePipeline",
+    "ray.rllib.connectors.module_to_env.module_to_env_pipeline.ModuleToEnvPipeline",
+)
+
+
+def read_policy_connectors(stored: Any) -> list[Connector]:
+    """Read one side of a Policy's `connector_configs`: nested pairs of a name and its parameters."""
+    allowance = Allowance("a pipeline")
+
+    def walk(pair: Any, depth: int) -> Iterator[Connector]:
+        allowance.visit(depth)
+        name, parameters = pair
+        if not isinstance(name, str):
+            raise ValueError(f"a connector's name is stored as {kind_of(name)}")
+        if name in _POLICY_PIPELINES:
+            for child in parameters:
+                yield from walk(child, depth + 1)
+        elif name in _POLICY_FILTERS:
+            yield Connector(name, filters={None: read_filter_state(parameters)})
+        else:
+            yield Connector(name, plain_dict(parameters) if isinstance(parameters, dict) else {})
+
+    return [] if stored is None else list(walk(stored, 0))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    connectors: list[Connector]
+    in_order: bool
+    spaces: tuple[Any, ...]  # The observation and action space that it takes, still as they are stored.
+
+
+def read_constructor(folder: Path) -> tuple[Any, tuple[Any, ...], dict[Any, Any]]:
+    """The class of a checkpointed component, its positional arguments and its keyword arguments."""
+    with blaming(folder / CONSTRUCTOR_FILE):
+        return constructor_parts(load_dict(folder / CONSTRUCTOR_FILE))
+
+
+def constructor_parts(stored: dict[Any, Any]) -> tuple[Any, tuple[Any, ...], dict[Any, Any]]:
+    args, kwargs = stored["ctor_args_and_kwargs"]
+    return stored["class"], tuple(args), dict(kwargs)
+
+
+def read_pipeline(folder: Path) -> Pipeline:
+    """Read a ConnectorV2 pipeline's folder."""
+    _, spaces, kwargs = read_constructor(folder)
+    in_order = "connectors" in kwargs
+    with blaming(folder):
+        if in_order:
+            listed = kwargs["connectors"]
+        else:  # Before Ray 2.39 there is only a folder for each, and its arguments are just the spaces.
+            listed = [(read_constructor(child)[0], (), {}) for child in subfolders(folder)]
+        return Pipeline(list(_walk(listed, folder, Allowance("a pipeline"), 0)), in_order, spaces)
+
+
+def _walk(listed: Any, folder: Path, allowance: Allowance, depth: int) -> Iterator[Connector]:
+    has_filter = False
+    for cls, args, kwargs in listed:
+        allowance.visit(depth)
+        if (name := class_name(cls)) is None:
+            raise ValueError(f"a connector's class is stored as {kind_of(cls)}")
+        own_folder = folder / name.rpartition(".")[2]  # Used only for RLlib's own names.
+        if name in _PIPELINES and "connectors" in kwargs:
+            yield from _walk(kwargs["connectors"], own_folder, allowance, depth + 1)
+            continue
+        if name == _FILTER and has_filter:
+            raise Error(
+                "unsupported",
+                "The pipeline has two MeanStdFilters. RLlib saves both into one folder, so the statistics "
+                "of the first are lost.",
+            )
+        has_filter |= name == _FILTER
+        plain = plain_dict({"args": tuple(args), "kwargs": dict(kwargs)})
+        filters = _filters(own_folder) if name == _FILTER else {}
+        yield Connector(name, dict(plain["kwargs"]), tuple(plain["args"]), filters)
+
+
+def _filters(folder: Path) -> dict[str | None, Filter]:
+    if (file := state_file(folder, "state")) is None:
+        raise Error(
+            "corrupt", f"The MeanStdFilter's statistics are missing from {quoted(folder)}. {COPY_AGAIN}"
+        )
+    with blaming(file):
+        states = load_dict(file).items()
+        return {None if agent is None else str(agent): read_filter_state(state) for agent, state in states}

@@ -1,0 +1,87 @@
+"""Open one file of a checkpoint, and decode it by what its first bytes say."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rlexport.exporter.reading import tensors
+from rlexport.exporter.reading.faults import COPY_AGAIN, blaming, quoted
+from rlexport.exporter.reading.limits import MAX_FILE_BYTES, PastLimit
+from rlexport.exporter.reading.msgpacks import load_msgpack
+from rlexport.exporter.reading.pickles import load_pickle
+from rlexport.formats.errors import Error
+
+STATE_SUFFIXES = (".pkl", ".msgpack", ".msgpck", ".pt")
+LFS_POINTER = b"version https://git-lfs"
+
+
+def state_file(folder: Path, stem: str) -> Path | None:
+    """Find a state file by its fixed name. The path that a marker file gives for it is never followed."""
+    return next((file for suffix in STATE_SUFFIXES if (file := folder / (stem + suffix)).is_file()), None)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Those that are not hidden, by name."""
+    try:
+        return sorted(item for item in folder.iterdir() if item.is_dir() and not item.name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def read_bytes(file: Path) -> bytes:
+    with blaming(file):
+        if not file.is_file():  # Reading a pipe or a device could last for ever.
+            raise Error(
+                "corrupt", f"{quoted(file)} is missing, so the checkpoint is incomplete. {COPY_AGAIN}"
+            )
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise PastLimit(f"it is larger than {MAX_FILE_BYTES // 2**30} GiB")
+        data = file.read_bytes()
+    if not data:
+        raise Error("corrupt", f"{quoted(file)} is empty: its writing or copying was cut short. {COPY_AGAIN}")
+    if data.startswith(LFS_POINTER):
+        raise Error(
+            "corrupt",
+            f"{quoted(file)} is a Git LFS pointer, not the file that it stands for. "
+            "Run `git lfs install && git lfs pull` in its repository.",
+        )
+    return data
+
+
+def decode(data: bytes, ignored: Counter[str] | None = None) -> Any:
+    """Decode a pickle, a msgpack map or a file of `torch.save`, whatever its name."""
+    if data.startswith(b"PK\x03\x04"):
+        return tensors.load_zip(data)
+    if data.startswith(tensors.LEGACY_MAGIC, 2):
+        return tensors.load_legacy(memoryview(data))
+    if data == b"\x80" or 0x80 < data[0] <= 0x8F or data[0] in (0xDE, 0xDF):
+        return load_msgpack(data)
+    return load_pickle(data, ignored)
+
+
+def load(file: Path, ignored: Counter[str] | None = None) -> Any:
+    with blaming(file):
+        return decode(read_bytes(file), ignored)
+
+
+def load_dict(file: Path, ignored: Counter[str] | None = None) -> dict[Any, Any]:
+    with blaming(file):
+        if not isinstance(stored := load(file, ignored), dict):
+            raise ValueError("it holds no dict")
+        return stored
+
+
+def load_json(file: Path) -> dict[str, Any]:
+    with blaming(file):
+        if not isinstance(stored := json.loads(read_bytes(file)), dict):
+            raise ValueError("it holds no JSON object")
+        return stored
+
+
+def load_optional(file: Path) -> dict[Any, Any]:
+    """Read a file that only adds to a checkpoint. One that is missing or damaged says nothing."""
+    try:
+        return load_json(file) if file.suffix == ".json" else load_dict(file)
+    except Error:
+        return {}

@@ -1,0 +1,31 @@
+"""How much a checkpoint may ask of the reader. Each limit is well above what real runs produce."""
+
+MAX_FILE_BYTES = 8 * 2**30
+MAX_WEIGHT_BYTES = 4 * 2**30  # Of one policy. A tensor under several names counts once for each.
+MAX_TENSORS = 100_000
+MAX_POLICIES = 10_000
+MAX_PICKLE_STEPS = 20_000_000
+MAX_PICKLE_DEPTH = 5_000
+MAX_NESTING = 32  # Of spaces, filters, pipelines and config values.
+MAX_PARTS = 10_000  # Of one space, filter or pipeline.
+MAX_CONFIG_VALUES = 1_000_000
+MAX_RESULT_LINE_BYTES = 2**26
+MAX_INFLATED_BYTES = 2**29  # Of one compressed array: a Box's bound, or a filter's statistics.
+
+
+class PastLimit(Exception):
+    """Says which limit, as a clause. Whoever knows the file's name turns it into an Error."""
+
+
+class Allowance:
+    """Bounds a walk through stored data, which may be cyclic or name one part many times over."""
+
+    def __init__(self, what: str, parts: int = MAX_PARTS) -> None:
+        self._what, self._limit, self._left = what, parts, parts
+
+    def visit(self, depth: int) -> None:
+        self._left -= 1
+        if depth > MAX_NESTING:
+            raise PastLimit(f"{self._what} nests more than {MAX_NESTING} deep")
+        if self._left < 0:
+            raise PastLimit(f"{self._what} has more than {self._limit:,} parts")

@@ -1,0 +1,92 @@
+"""Tell a checkpoint by its files' names and first bytes. Marker files are not needed."""
+
+import os
+from pathlib import Path
+
+from rlexport.exporter.reading.connectors import CONSTRUCTOR_FILE
+from rlexport.exporter.reading.files import LFS_POINTER, STATE_SUFFIXES, state_file, subfolders
+from rlexport.exporter.reading.module_layout import EARLY_MARKER, MODULE_PLACES, modules_folder
+
+DICT_FILE = "dict_checkpoint.pkl"
+_STEMS = ("algorithm_state", "policy_state", "module_state")
+# A path to one of these stands for its folder.
+_FOLDER_FILES = frozenset(
+    {stem + suffix for stem in (*_STEMS, "state") for suffix in STATE_SUFFIXES}
+    | {CONSTRUCTOR_FILE, EARLY_MARKER, "rllib_checkpoint.json", "metadata.json", "learner_state.json"}
+)
+_TUNE_FILES = (".is_checkpoint", ".tune_metadata")
+_PARTS = (
+    ("policies",),
+    *MODULE_PLACES,
+    ("learner", "learner", "rl_module"),
+    ("learner", "rl_module"),
+    ("env_runner",),
+)
+# The first key of a pickled state, with the length that precedes it.
+_FIRST_KEYS = (b"\x06worker", b"\x06\0\0\0worker", b"\x07weights", b"\x07\0\0\0weights")
+
+
+def is_checkpoint_folder(folder: Path) -> bool:
+    """Whether this is a checkpoint of Ray 2.1 or later, or the part of one that holds weights."""
+    return (
+        any(state_file(folder, stem) for stem in _STEMS)
+        or any(
+            (folder / name).is_file() for name in (CONSTRUCTOR_FILE, EARLY_MARKER, "rllib_checkpoint.json")
+        )
+        or any(state_file(item, "policy_state") for item in subfolders(folder / "policies"))
+        or _holds_modules(modules_folder(folder))
+    )
+
+
+def _holds_modules(folder: Path | None) -> bool:
+    return folder is not None and any(
+        state_file(item, "module_state") or (item / EARLY_MARKER).is_file() for item in subfolders(folder)
+    )
+
+
+def single_files(folder: Path) -> list[Path]:
+    """The files in a folder that are checkpoints by themselves, whatever they have been renamed to."""
+    return sorted(item for item in folder.iterdir() if _is_single_file(item))
+
+
+def _is_single_file(file: Path) -> bool:
+    name = file.name
+    if name.startswith(".") or name.endswith(".tune_metadata") or not file.is_file():
+        return False
+    if name == DICT_FILE or (name.startswith("checkpoint-") and name[11:].isdecimal()):
+        return True
+    try:
+        with file.open("rb") as stream:
+            head = stream.read(40)
+    except OSError:
+        return False
+    if head.startswith(LFS_POINTER):
+        return name.startswith("checkpoint") and not file.suffix
+    return head.startswith(b"\x80") and any(key in head for key in _FIRST_KEYS)
+
+
+def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
+    """The checkpoint that a path is part of, and the policy that the path picks, if it picks one.
+
+    A policy's or a module's folder lacks what the algorithm keeps for it, such as filters and connectors.
+    """
+    path = Path(os.path.abspath(path))
+    if path.is_file():
+        described = path.with_name(path.name.removesuffix(".tune_metadata") or path.name)
+        if path.name not in _FOLDER_FILES and path.name not in _TUNE_FILES:
+            return described if described.is_file() else path, None
+        path = path.parent
+    if path.name == "module_state_dir":
+        path = path.parent
+    for place in _PARTS:
+        for depth in range(1, min(len(place) + 2, len(path.parts))):
+            if path.parts[-depth:][: len(place)] == place[:depth] and _is_algorithm(
+                root := path.parents[depth - 1]
+            ):
+                picks = depth > len(place) and place != ("env_runner",)
+                return root, path.name if picks else None
+    return path, None
+
+
+def _is_algorithm(folder: Path) -> bool:
+    return state_file(folder, "algorithm_state") is not None

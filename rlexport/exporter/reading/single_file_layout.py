@@ -1,0 +1,104 @@
+"""The layout up to Ray 2.0, and that of ES and ARS ever after: one pickle with every policy's state."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rlexport.exporter.reading.checkpoint import Checkpoint, StoredPolicy
+from rlexport.exporter.reading.configs import env_name, fields_of, overridden, read_config
+from rlexport.exporter.reading.faults import noting
+from rlexport.exporter.reading.filters import read_filter
+from rlexport.exporter.reading.markers import as_count, as_version, ray_version, tune_metadata
+from rlexport.exporter.reading.pickles import load_pickle
+from rlexport.exporter.reading.records import Record, class_name
+from rlexport.exporter.reading.spaces import is_space
+from rlexport.exporter.reading.specs import (
+    DEFAULT_ID,
+    PolicySpec,
+    add_policy_connectors,
+    add_policy_spaces,
+    noted_space,
+    policy_id,
+    read_policy_spec,
+)
+from rlexport.exporter.reading.trials import TrialFacts, trial_facts
+from rlexport.exporter.reading.weights import policy_from_state
+
+
+def is_single_file(state: dict[Any, Any]) -> bool:
+    has_worker = isinstance(state.get("worker"), bytes | memoryview | str)
+    return has_worker or {"weights", "filter"} <= state.keys() or {"state", "filters"} <= state.keys()
+
+
+def read_single_file(path: Path, state: dict[Any, Any], ignored: Counter[str]) -> Checkpoint:
+    """`path` is the file, or the folder where the state file has a fixed name."""
+    if "worker" in state:
+        worker = fields_of(load_pickle(state["worker"], ignored))
+    elif "filters" in state:  # What `RolloutWorker.save()` returned, written as it is.
+        worker = state
+    else:  # ES and ARS have no worker.
+        worker = {"state": {DEFAULT_ID: state["weights"]}, "filters": {DEFAULT_ID: state["filter"]}}
+    metadata = tune_metadata(path)
+    facts = trial_facts(path, metadata)
+    if "policy_config" in worker:
+        own = read_config(worker["policy_config"])
+        facts = TrialFacts(own, "merged", None, facts.pickled, facts.algorithm_names)
+    policies = {policy_id(key): _policy(key, worker, facts) for key in fields_of(worker["state"])}
+    keys = [*state, *worker] if "worker" in state else state
+    return Checkpoint(
+        path,
+        "single-file",
+        policies,
+        ray_version=as_version(metadata.get("ray_version")) or ray_version(path),
+        algorithm_names=facts.algorithm_names,
+        env=env_name(facts.config),
+        iteration=as_count(metadata.get("iteration", number_in_name(path))),
+        state_keys=frozenset(key for key in keys if isinstance(key, str)),
+        ignored=ignored,
+    )
+
+
+def number_in_name(file: Path) -> int | None:
+    """RLlib names the file after its iteration."""
+    found = re.fullmatch(r"checkpoint-(\d{1,18})", file.name)
+    return int(found[1]) if found else None
+
+
+def _policy(key: Any, worker: dict[Any, Any], facts: TrialFacts) -> StoredPolicy:
+    state = worker["state"][key]
+    policy = policy_from_state(state)
+    add_policy_connectors(policy, state)
+    with noting(policy.problems, "The observation filter"):
+        policy.filter = read_filter(fields_of(worker.get("filters")).get(key))
+    if key in fields_of(worker.get("policy_specs")):
+        spec = read_policy_spec(worker["policy_specs"][key])
+        add_policy_spaces(policy, spec)
+    else:
+        spec = _configured_spec(key, facts.config)
+        _add_configured_spaces(policy, key, facts)
+        if spec == PolicySpec():
+            spec = _configured_spec(key, facts.pickled)
+    policy.class_name = class_name(spec.policy_class)
+    overrides = read_config(spec.config) if isinstance(spec.config, dict | Record) else {}
+    policy.config = overridden(facts.config, overrides)
+    policy.config_kind, policy.config_source = facts.kind, facts.source
+    return policy
+
+
+def _configured_spec(key: Any, config: dict[str, Any]) -> PolicySpec:
+    multiagent = config.get("multiagent")
+    if not isinstance(multiagent, dict):
+        return PolicySpec()
+    specs = multiagent.get("policies") or multiagent.get("policy_graphs")
+    return read_policy_spec(specs.get(key, specs.get(str(key))) if isinstance(specs, dict) else None)
+
+
+def _add_configured_spaces(policy: StoredPolicy, key: Any, facts: TrialFacts) -> None:
+    """The user's config gives the environment's spaces, before any preprocessing."""
+    configs = (facts.config, facts.pickled)
+    specs = [_configured_spec(key, config) for config in configs]
+    observation = [spec.observation_space for spec in specs] + [c.get("observation_space") for c in configs]
+    action = [spec.action_space for spec in specs] + [c.get("action_space") for c in configs]
+    policy.observation_space = noted_space(policy, next(filter(is_space, observation), None), "observation")
+    policy.action_space = noted_space(policy, next(filter(is_space, action), None), "action")

@@ -1,0 +1,116 @@
+"""Spaces as gym, Gymnasium and RLlib have stored them: pickled objects, or RLlib's own dicts."""
+
+from typing import Any
+
+import numpy as np
+
+from rlexport.exporter.reading.arrays import as_array, as_shape, numeric_dtype
+from rlexport.exporter.reading.limits import Allowance
+from rlexport.exporter.reading.records import Record, kind_of
+from rlexport.formats.errors import Error, brief
+from rlexport.formats.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, box
+
+_SERIALIZED_KINDS = {
+    "box": "Box",
+    "dict": "Dict",
+    "discrete": "Discrete",
+    "multi-binary": "MultiBinary",
+    "multi-discrete": "MultiDiscrete",
+    "repeated": "Repeated",
+    "simplex": "Simplex",
+    "text": "Text",
+    "tuple": "Tuple",
+}
+_FLEX_DICT = "ray.rllib.utils.spaces.flexdict.FlexDict"
+
+
+def is_space(stored: object) -> bool:
+    """False for None, and for the text that JSON makes of a space."""
+    return isinstance(stored, Record) or (isinstance(stored, dict) and "space" in stored)
+
+
+def read_space(stored: Any) -> Space:
+    return _space(stored, Allowance("a space"), 0)
+
+
+def before_preprocessing(stored: Any) -> Any:
+    """The stored space that a preprocessor flattened into this one, or else this one."""
+    allowance, depth = Allowance("a space"), 0
+    while True:
+        allowance.visit(depth := depth + 1)
+        original = (stored.attributes if isinstance(stored, Record) else stored).get("original_space")
+        if original is None:
+            return stored
+        stored = original
+
+
+def dict_members(stored: Any) -> dict[Any, Any] | None:
+    """The still stored members of a Dict, whatever its keys. None for another space."""
+    kind, fields = _kind_and_fields(stored)
+    return dict(fields["spaces"]) if kind == "Dict" else None
+
+
+def _kind_and_fields(stored: Any) -> tuple[str, dict[Any, Any]]:
+    if isinstance(stored, Record):
+        if stored.name == _FLEX_DICT:
+            return "Dict", stored.attributes
+        standard = stored.name.startswith(("gym.spaces.", "gymnasium.spaces."))
+        return stored.short_name if standard else f"{stored.name} (a class of its own)", stored.attributes
+    if not isinstance(stored, dict):
+        raise ValueError(f"a space is stored as {kind_of(stored)}")
+    fields = stored["space"] if isinstance(stored["space"], dict) else stored
+    if not isinstance(kind := fields["space"], str):
+        raise ValueError(f"a space's kind is stored as {kind_of(kind)}")
+    return _SERIALIZED_KINDS.get(kind, kind), fields
+
+
+def _space(stored: Any, allowance: Allowance, depth: int) -> Space:
+    allowance.visit(depth)
+    kind, fields = _kind_and_fields(stored)
+    match kind:
+        case "Box":
+            low, high = as_array(fields["low"]), as_array(fields["high"])
+            if low.shape != high.shape:
+                raise ValueError(f"a Box has bounds of the shapes {low.shape} and {high.shape}")
+            if not low.size:
+                raise _unsupported("A Box with no elements")
+            dtype = numeric_dtype(fields.get("dtype"))
+            return box(low, high, low.shape, low.dtype if dtype is None else dtype)
+        case "Discrete":
+            (count,), start = _sizes(fields["n"]), int(fields.get("start", 0))
+            if abs(start) > 2**31:
+                raise _unsupported("A Discrete that starts beyond 2**31")
+            return Discrete(count, start)
+        case "MultiDiscrete":
+            if as_array(fields["nvec"]).ndim != 1:
+                raise _unsupported("A MultiDiscrete whose nvec is not a flat list")
+            if fields.get("start") is not None and as_array(fields["start"]).any():
+                raise _unsupported("A MultiDiscrete with a start other than 0")
+            return MultiDiscrete(_sizes(fields["nvec"]))
+        case "MultiBinary":
+            return MultiBinary(as_shape(_sizes(fields["n"])))
+        case "Tuple" | "Dict" if not len(fields["spaces"]):
+            raise _unsupported(f"An empty {kind}")
+        case "Tuple":
+            return Tuple(tuple(_space(item, allowance, depth + 1) for item in fields["spaces"]))
+        case "Dict":
+            for key in fields["spaces"]:
+                if not isinstance(key, str):
+                    raise _unsupported(f"A Dict with a key of type {kind_of(key)} and not str")
+            return Dict({key: _space(item, allowance, depth + 1) for key, item in fields["spaces"].items()})
+    raise _unsupported(f"The space {brief(kind, 160)}")
+
+
+def _sizes(stored: Any) -> tuple[int, ...]:
+    sizes = as_array(stored).ravel()
+    if not sizes.size or not np.all((sizes >= 1) & (sizes.astype(np.float64) <= 2**31)):
+        raise _unsupported("A discrete space whose size is not from 1 to 2**31")
+    return tuple(int(size) for size in sizes)
+
+
+def _unsupported(what: str) -> Error:
+    return Error(
+        "unsupported",
+        f"{what} is not supported. Supported are Box, Discrete, MultiDiscrete, MultiBinary, and Tuples and "
+        "Dicts of them.",
+    )

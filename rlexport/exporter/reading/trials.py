@@ -1,0 +1,111 @@
+"""What the trial's folder adds to a checkpoint that does not describe itself."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from rlexport.exporter.reading.configs import read_config
+from rlexport.exporter.reading.experiments import trial_entry
+from rlexport.exporter.reading.files import load_optional, subfolders
+from rlexport.exporter.reading.records import Record
+from rlexport.exporter.reading.results import results_of
+
+TRIAL_FILES = ("result.json", "params.json", "params.pkl")
+# A repository may have a params.json of its own. RLlib's has at least one of these.
+_RLLIB_KEYS = frozenset(
+    {"env", "env_config", "framework", "multiagent", "num_gpus", "num_workers", "train_batch_size"}
+)
+_NAME_IN_FOLDER = re.compile(r"(APEX_DDPG|APEX_QMIX|[A-Za-z][A-Za-z0-9]*)_.*\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d")
+
+
+@dataclass(frozen=True)
+class TrialFacts:
+    config: dict[str, Any] = field(default_factory=dict)
+    kind: Literal["merged", "overrides"] | None = None
+    source: Literal[".tune_metadata", "result.json", "params.pkl", "params.json"] | None = None
+    pickled: dict[str, Any] = field(default_factory=dict)  # params.pkl, which keeps spaces that JSON loses.
+    algorithm_names: list[str] = field(default_factory=list)
+
+
+def is_trial(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TRIAL_FILES)
+
+
+def own_result(trial: Path | None, metadata: dict[Any, Any]) -> dict[str, Any]:
+    """The result that was reported for the very weights that this .tune_metadata describes.
+
+    Population Based Training copies checkpoints between trials and repeats iteration numbers. The total
+    training time is copied along, and is unique.
+    """
+    seconds, last = metadata.get("time_total"), metadata.get("last_result")
+    if isinstance(last, dict) and isinstance(seconds, float) and _is_close(last.get("time_total_s"), seconds):
+        return last
+    if trial is None or not isinstance(seconds, float):
+        return {}
+    if rows := results_of(trial).where("time_total_s", float(seconds)):
+        return rows[-1]
+    for donor in filter(is_trial, subfolders(trial.parent) if _was_cloned(trial) else ()):
+        if rows := results_of(donor).where("time_total_s", float(seconds)):
+            return rows[-1]
+    return {}
+
+
+def _is_close(stored: object, seconds: float) -> bool:
+    return isinstance(stored, float) and stored == seconds
+
+
+def _was_cloned(trial: Path) -> bool:
+    """Whether the trial's neighbours may have given it checkpoints."""
+    return any(any(trial.parent.glob(pattern)) for pattern in ("experiment_state*.json", "pbt_*.txt"))
+
+
+def trial_of(checkpoint: Path, metadata: dict[Any, Any]) -> Path | None:
+    """The folder of Tune's files for this checkpoint, unless they are those of another run."""
+    folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
+    run = metadata.get("experiment_id")
+    for candidate in filter(is_trial, (folder, folder.parent)):
+        runs = results_of(candidate).values("experiment_id")
+        if runs and isinstance(run, str):
+            if run in runs or own_result(candidate, {"time_total": metadata.get("time_total")}):
+                return candidate
+        elif candidate == folder or "checkpoint" in folder.name.lower():
+            return candidate
+    return None
+
+
+def trial_facts(checkpoint: Path, metadata: dict[Any, Any]) -> TrialFacts:
+    trial = trial_of(checkpoint, metadata)
+    last = metadata.get("last_result")
+    in_metadata = _config(last.get("config") if isinstance(last, dict) else None)
+    if trial is None:
+        return (
+            TrialFacts(in_metadata, "merged", ".tune_metadata") if _is_merged(in_metadata) else TrialFacts()
+        )
+    pickled, names = _config(load_optional(trial / "params.pkl")), _algorithm_names(trial)
+    if _is_merged(in_metadata):
+        return TrialFacts(in_metadata, "merged", ".tune_metadata", pickled, names)
+    reported = _config((own_result(trial, metadata) or results_of(trial).latest()).get("config"))
+    if _is_merged(reported):
+        return TrialFacts(reported, "merged", "result.json", pickled, names)
+    if _RLLIB_KEYS & pickled.keys():
+        return TrialFacts(pickled, "overrides", "params.pkl", pickled, names)
+    if _RLLIB_KEYS & (written := _config(load_optional(trial / "params.json"))).keys():
+        return TrialFacts(written, "overrides", "params.json", {}, names)
+    return TrialFacts(algorithm_names=names)
+
+
+def _config(stored: object) -> dict[str, Any]:
+    return read_config(stored) if isinstance(stored, dict | Record) else {}
+
+
+def _is_merged(config: dict[str, Any]) -> bool:
+    """Tune reports a function's own arguments as its config, and they need not be RLlib's."""
+    model = config.get("model")
+    return isinstance(model, dict) and "fcnet_activation" in model and "observation_filter" in config
+
+
+def _algorithm_names(trial: Path) -> list[str]:
+    in_folder = _NAME_IN_FOLDER.match(trial.name)
+    names = [trial_entry(trial).trainable_name, in_folder[1] if in_folder else None]
+    return list(dict.fromkeys(filter(None, names)))
