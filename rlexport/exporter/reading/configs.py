@@ -40,7 +40,7 @@ def read_config(stored: object) -> dict[str, Any]:
 
 
 def plain_dict(stored: object) -> dict[str, Any]:
-    """Copy a dict or an object's attributes. A part that is cyclic, too deep or too large becomes a Record."""
+    """Copy a dict or an object's attributes. What is cyclic, too deep or too large becomes a Record."""
     left = MAX_CONFIG_VALUES
     above: list[int] = []
 

@@ -50,13 +50,18 @@ def _entries(file: Path, *_stamp: int) -> dict[str, TrialEntry]:
 
 def registered_results(trial: Path) -> dict[str, dict[str, Any]]:
     """The result that Tune registered with each of the trial's checkpoint folders, by the folder's name."""
+    manager = trial_entry(trial).manager
+    return _registered(trial.name, manager) if isinstance(manager, str) else {}
+
+
+@lru_cache(maxsize=1)
+def _registered(trial: str, manager: str) -> dict[str, dict[str, Any]]:
     results = {}
     with suppress(Error), blaming(trial):
-        if (manager := trial_entry(trial).manager) is not None:
-            for result in load_pickle(bytes.fromhex(manager)).attributes.get("_checkpoint_results", ()):
-                owner, name = _last_parts(result.attributes["checkpoint"].attributes["path"])
-                if owner == trial.name and isinstance(metrics := result.attributes["metrics"], dict):
-                    results[name] = metrics
+        for result in load_pickle(bytes.fromhex(manager)).attributes.get("_checkpoint_results", ()):
+            owner, name = _last_parts(result.attributes["checkpoint"].attributes["path"])
+            if owner == trial and isinstance(metrics := result.attributes["metrics"], dict):
+                results[name] = metrics
     return results
 
 

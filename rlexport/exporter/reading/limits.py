@@ -9,6 +9,8 @@ MAX_PICKLE_DEPTH = 5_000
 MAX_NESTING = 32  # Of spaces, filters, pipelines and config values.
 MAX_PARTS = 10_000  # Of one space, filter or pipeline.
 MAX_CONFIG_VALUES = 1_000_000
+MAX_SEARCH_DEPTH = 6  # Of folders below the given one.
+MAX_FOLDERS = 100_000
 MAX_RESULT_LINE_BYTES = 2**26
 MAX_INFLATED_BYTES = 2**29  # Of one compressed array: a Box's bound, or a filter's statistics.
 

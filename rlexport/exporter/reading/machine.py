@@ -46,7 +46,7 @@ def as_key(value: Any) -> Any:
 
 
 class Machine:
-    """Runs the pickles in `data`, one after another. Malformed ones raise ValueError, EOFError and the like."""
+    """Runs the pickles in `data` in turn. Malformed ones raise ValueError, EOFError and the like."""
 
     def __init__(
         self,

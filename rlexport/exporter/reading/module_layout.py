@@ -21,11 +21,15 @@ from rlexport.exporter.reading.records import class_name
 from rlexport.exporter.reading.spaces import dict_members, is_space, read_space
 from rlexport.exporter.reading.specs import DEFAULT_ID, add_module_spec, noted_space, policy_id
 from rlexport.exporter.reading.weights import policy_from_weights
-from rlexport.formats.errors import Error
+from rlexport.formats.errors import Error, brief
 
 EARLY_MARKER = "rl_module_metadata.json"  # Before Ray 2.32 a module has this, and no constructor file.
 # Where the modules' folders lie below an algorithm's checkpoint.
-MODULE_PLACES = (("learner_group", "learner", "rl_module"), ("learner", "module_state"))
+MODULE_PLACES = (
+    ("learner_group", "learner", "rl_module"),
+    ("learner", "learner", "rl_module"),
+    ("learner", "module_state"),
+)
 _PIPELINE_PLACES = ("env_runner", ".")  # At the root where the algorithm has no EnvRunner of its own.
 
 
@@ -58,11 +62,24 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
         state_keys=frozenset(key for key in state if isinstance(key, str)),
         ignored=ignored,
     )
+    for name in _listed_modules(folder) - checkpoint.policies.keys() if only is None else ():
+        message = f"{quoted(path)} lists the module {brief(name)}, whose folder is missing. {COPY_AGAIN}"
+        checkpoint.policies[name] = StoredPolicy(None, problems=[Error("corrupt", message)])
     per_module = fields_of(config.get("algorithm_config_overrides_per_module"))
     for name, policy in checkpoint.policies.items():
         policy.config, policy.config_kind = overridden(config, read_config(per_module.get(name))), "merged"
     _add_pipelines(checkpoint)
     return checkpoint
+
+
+def _listed_modules(folder: Path) -> set[str]:
+    """The ids that the MultiRLModule had, where its own files tell."""
+    with suppress(Error), blaming(folder):
+        if (folder / EARLY_MARKER).is_file():
+            return set(load_json(folder / EARLY_MARKER)["module_spec_dict"]["module_specs"])
+        _, args, kwargs = read_constructor(folder)
+        return set(map(policy_id, kwargs.get("rl_module_specs") or fields_of(args[0])["modules"]))
+    return set()
 
 
 def read_modules(path: Path) -> Checkpoint:
@@ -119,6 +136,9 @@ def _add_pipelines(checkpoint: Checkpoint) -> None:
     problems: list[Error] = []
     observing = _pipeline(checkpoint.path, "env_to_module_connector", problems)
     acting = _pipeline(checkpoint.path, "module_to_env_connector", problems)
+    if not problems and not (observing and acting) and _lacks_saved_connectors(checkpoint):
+        message = f"{quoted(checkpoint.path)} lacks its env_runner folder, with the connectors. {COPY_AGAIN}"
+        problems.append(Error("corrupt", message))
     spaces = observing.spaces if observing and len(observing.spaces) == 2 else (None, None)
     by_agent = observing is not None and _add_agent_spaces(checkpoint, observing)
     for policy in checkpoint.policies.values():
@@ -129,6 +149,14 @@ def _add_pipelines(checkpoint: Checkpoint) -> None:
         if not by_agent:
             policy.observation_space = noted_space(policy, spaces[0], "observation")
             policy.action_space = noted_space(policy, spaces[1], "action")
+
+
+def _lacks_saved_connectors(checkpoint: Checkpoint) -> bool:
+    """Whether RLlib will have saved connectors of the user's. Offline and early runs save none."""
+    config = next(iter(checkpoint.policies.values())).config
+    has_own = config.get("_env_to_module_connector") or config.get("_module_to_env_connector")
+    has_runner = config.get("input") == "sampler" and config.get("create_local_env_runner", True)
+    return bool(has_own and has_runner and (checkpoint.path / CONSTRUCTOR_FILE).is_file())
 
 
 def _pipeline(path: Path, name: str, problems: list[Error]) -> Pipeline | None:
@@ -142,7 +170,7 @@ def _pipeline(path: Path, name: str, problems: list[Error]) -> Pipeline | None:
 
 
 def _add_agent_spaces(checkpoint: Checkpoint, pipeline: Pipeline) -> bool:
-    """A multi-agent environment's spaces are Dicts by agent id, unless it gave one pair for all its agents."""
+    """A multi-agent environment's spaces are Dicts by agent id, unless it gave one pair for all."""
     multi_agent = any(item.name.endswith(".AgentToModuleMapping") for item in pipeline.connectors)
     if not multi_agent or len(pipeline.spaces) != 2 or not all(map(is_space, pipeline.spaces)):
         return False

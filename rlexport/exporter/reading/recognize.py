@@ -1,6 +1,7 @@
 """Tell a checkpoint by its files' names and first bytes. Marker files are not needed."""
 
 import os
+import re
 from pathlib import Path
 
 from rlexport.exporter.reading.connectors import CONSTRUCTOR_FILE
@@ -15,13 +16,8 @@ _FOLDER_FILES = frozenset(
     | {CONSTRUCTOR_FILE, EARLY_MARKER, "rllib_checkpoint.json", "metadata.json", "learner_state.json"}
 )
 _TUNE_FILES = (".is_checkpoint", ".tune_metadata")
-_PARTS = (
-    ("policies",),
-    *MODULE_PLACES,
-    ("learner", "learner", "rl_module"),
-    ("learner", "rl_module"),
-    ("env_runner",),
-)
+_POLICY_PLACES = (("policies",), *MODULE_PLACES)
+_RENAMED_SUFFIXES = ("", ".pkl", ".pickle", ".ckpt", ".bin", ".pt")
 # The first key of a pickled state, with the length that precedes it.
 _FIRST_KEYS = (b"\x06worker", b"\x06\0\0\0worker", b"\x07weights", b"\x07\0\0\0weights")
 
@@ -50,19 +46,38 @@ def single_files(folder: Path) -> list[Path]:
 
 
 def _is_single_file(file: Path) -> bool:
-    name = file.name
-    if name.startswith(".") or name.endswith(".tune_metadata") or not file.is_file():
+    name = file.name.lower()
+    is_named_so = name.startswith("checkpoint") and not file.suffix
+    if name.startswith(".") or not (file.suffix in _RENAMED_SUFFIXES or "checkpoint" in name):
         return False
-    if name == DICT_FILE or (name.startswith("checkpoint-") and name[11:].isdecimal()):
+    if name.endswith(".tune_metadata") or not file.is_file():
+        return False
+    if name == DICT_FILE or re.fullmatch(r"checkpoint-\d+", name):
         return True
     try:
         with file.open("rb") as stream:
             head = stream.read(40)
     except OSError:
         return False
-    if head.startswith(LFS_POINTER):
-        return name.startswith("checkpoint") and not file.suffix
+    if is_named_so:
+        return not head or head.startswith((LFS_POINTER, b"\x80"))
     return head.startswith(b"\x80") and any(key in head for key in _FIRST_KEYS)
+
+
+def number_in(name: str) -> int | None:
+    """The number in a name such as `checkpoint_000012`. That in `seed_3` is no place in a series."""
+    found = re.fullmatch(r"(?i)(?:checkpoint|ckpt|iter|iteration|step|epoch)[-_]?(\d{1,18})", name)
+    return int(found[1]) if found else None
+
+
+def named_checkpoint(path: Path) -> Path:
+    """A marker or a state file with a fixed name stands for what it belongs to."""
+    if path.is_file():
+        if path.name not in _FOLDER_FILES and path.name not in _TUNE_FILES:
+            described = path.with_name(path.name.removesuffix(".tune_metadata"))
+            return described if described.is_file() else path
+        path = path.parent
+    return path.parent if path.name == "module_state_dir" else path
 
 
 def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
@@ -70,21 +85,15 @@ def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
 
     A policy's or a module's folder lacks what the algorithm keeps for it, such as filters and connectors.
     """
-    path = Path(os.path.abspath(path))
-    if path.is_file():
-        described = path.with_name(path.name.removesuffix(".tune_metadata") or path.name)
-        if path.name not in _FOLDER_FILES and path.name not in _TUNE_FILES:
-            return described if described.is_file() else path, None
-        path = path.parent
-    if path.name == "module_state_dir":
-        path = path.parent
-    for place in _PARTS:
-        for depth in range(1, min(len(place) + 2, len(path.parts))):
-            if path.parts[-depth:][: len(place)] == place[:depth] and _is_algorithm(
-                root := path.parents[depth - 1]
-            ):
-                picks = depth > len(place) and place != ("env_runner",)
-                return root, path.name if picks else None
+    path = named_checkpoint(Path(os.path.abspath(path)))
+    for place in (path, path.resolve()):  # A link may lead into a checkpoint.
+        for depth, root in enumerate(place.parents[:4], 1):
+            inside = place.parts[-depth:]
+            if place.is_dir() and _is_algorithm(root):
+                if inside[:-1] in _POLICY_PLACES:
+                    return root, place.name
+                if any(inside == known[:depth] for known in (*_POLICY_PLACES, ("env_runner",))):
+                    return root, None
     return path, None
 
 

@@ -39,9 +39,15 @@ def own_result(trial: Path | None, metadata: dict[Any, Any]) -> dict[str, Any]:
     training time is copied along, and is unique.
     """
     seconds, last = metadata.get("time_total"), metadata.get("last_result")
-    if isinstance(last, dict) and isinstance(seconds, float) and _is_close(last.get("time_total_s"), seconds):
+    if not isinstance(seconds, float):
+        return {}
+    if (
+        isinstance(last, dict)
+        and isinstance(reported := last.get("time_total_s"), float)
+        and reported == seconds
+    ):
         return last
-    if trial is None or not isinstance(seconds, float):
+    if trial is None:
         return {}
     if rows := results_of(trial).where("time_total_s", float(seconds)):
         return rows[-1]
@@ -49,10 +55,6 @@ def own_result(trial: Path | None, metadata: dict[Any, Any]) -> dict[str, Any]:
         if rows := results_of(donor).where("time_total_s", float(seconds)):
             return rows[-1]
     return {}
-
-
-def _is_close(stored: object, seconds: float) -> bool:
-    return isinstance(stored, float) and stored == seconds
 
 
 def _was_cloned(trial: Path) -> bool:

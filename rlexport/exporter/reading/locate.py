@@ -1,0 +1,140 @@
+"""From a trial, an experiment or any folder above them to the one checkpoint to read."""
+
+import os
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from rlexport.exporter.reading.diagnosis import no_checkpoint
+from rlexport.exporter.reading.experiments import registered_results
+from rlexport.exporter.reading.faults import blaming, quoted
+from rlexport.exporter.reading.markers import tune_metadata
+from rlexport.exporter.reading.recognize import named_checkpoint, whole_checkpoint
+from rlexport.exporter.reading.scanning import Stamp, checkpoints_by_trial, finished, rank, stamp
+from rlexport.exporter.reading.scores import iteration_and_metrics
+from rlexport.formats.errors import Error, brief, listing
+
+_RETURNS = ("env_runners/episode_return_mean", "episode_reward_mean")
+
+
+@dataclass(frozen=True)
+class Found:
+    trial: str  # The trial's folder, relative to the searched one; its bare name where it is not below that.
+    path: Path
+    iteration: int | None
+    metrics: dict[str, float]  # Finite numbers under flat `a/b` keys. Empty where the files don't tell.
+
+
+def list_checkpoints(path: Path) -> list[Found]:
+    """The finished checkpoints at or below a path, trial by trial, oldest first."""
+    with blaming(path):
+        root, trials = _search(path)
+        return [
+            Found(_name(trial, root), checkpoint, *_describe(checkpoint))
+            for trial, series in trials.items()
+            for checkpoint in finished(series)
+        ]
+
+
+def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
+    """The latest checkpoint of the only trial, or the best of all by a metric."""
+    if mode not in ("max", "min"):
+        raise Error("bad-argument", f"The mode must be 'max' or 'min', not {brief(mode)}.")
+    with blaming(path):
+        root, trials = _search(path)
+        if not trials:
+            raise no_checkpoint(root)
+        if best is not None and (found := list_checkpoints(path)):
+            return _best(found, best, mode).path
+        if best is None and len(trials) > 1:
+            names = [_name(trial, root) for trial in trials]
+            metrics = _describe(next(iter(trials.values()))[0])[1]
+            example = next((name for name in _RETURNS if name in metrics), "METRIC")
+            raise Error(
+                "bad-argument",
+                f"{quoted(root)} holds checkpoints of {len(trials)} trials: {listing(names)}. "
+                f"Give one trial's folder, or choose by a metric: --best {example}. "
+                "`rlexport inspect` lists the checkpoints with their scores.",
+            )
+        return _latest(root, next(iter(trials.values())))
+
+
+def _search(path: Path) -> tuple[Path, dict[Path, list[Path]]]:
+    if not path.exists():
+        raise no_checkpoint(path)
+    root = Path(os.path.abspath(path))
+    whole, only = whole_checkpoint(root)
+    return root, checkpoints_by_trial(named_checkpoint(root) if only else whole)
+
+
+def _name(trial: Path, root: Path) -> str:
+    return trial.relative_to(root).as_posix() if root in trial.parents else trial.name
+
+
+def _latest(root: Path, series: list[Path]) -> Path:
+    if len(series) == 1:
+        return series[0]
+    ranks = [number for checkpoint in series if (number := rank(checkpoint)) is not None]
+    if len(ranks) < 2 or ranks[-1] == ranks[-2]:
+        names = [checkpoint.relative_to(root).as_posix() for checkpoint in series]
+        raise Error(
+            "bad-argument",
+            f"{quoted(root)} holds {len(series)} checkpoints whose names don't tell the latest: "
+            f"{listing(names)}. Give the one to convert.",
+        )
+    newest = series[-1]
+    # One that Tune did finish was damaged later. Reading it says how, where skipping it would hide that.
+    if tune_metadata(newest) or newest.name in registered_results(newest.parent):
+        return newest
+    return (finished(series) or series)[-1]
+
+
+def _describe(checkpoint: Path) -> tuple[int | None, dict[str, float]]:
+    known = _remembered(checkpoint, stamp(checkpoint, deep=False))
+    if not known or not known[0][1]:  # Its result may not have been written yet.
+        known[:] = [iteration_and_metrics(checkpoint)]
+    return known[0][0], dict(known[0][1])
+
+
+@lru_cache(maxsize=10_000)
+def _remembered(_checkpoint: Path, _stamp: Stamp) -> list[tuple[int | None, dict[str, float]]]:
+    """A slot for what is known of these very files, so that polling a long run reads only what is new."""
+    return []
+
+
+def _best(found: list[Found], metric: str, mode: str) -> Found:
+    """Of equals, the one that has trained longest."""
+    key = _full_name(metric, {name for item in found for name in item.metrics})
+    sign = 1 if mode == "max" else -1
+    scored = [item for item in found if key in item.metrics]
+    return max(scored, key=lambda item: (sign * item.metrics[key], item.iteration or 0))
+
+
+def _full_name(metric: str, names: set[str]) -> str:
+    """The end of a nested name will do, where only one has it."""
+    slashed = metric.replace(".", "/").strip("/")
+    for matches in (
+        {metric} & names,
+        {slashed} & names,
+        {name for name in names if name.endswith(f"/{slashed}")},
+    ):
+        if len(matches) == 1:
+            return matches.pop()
+        if matches:
+            raise Error(
+                "bad-argument", f"{brief(metric)} could be {listing(sorted(matches))}. Give it in full."
+            )
+    if not names:
+        raise Error(
+            "not-found",
+            "No results are recorded for these checkpoints, so none can be chosen as the best. --best needs "
+            "the trial folders with their result.json. Give one checkpoint instead.",
+        )
+    import difflib
+
+    near = difflib.get_close_matches(slashed[:200], sorted(names), 4, 0.4)
+    offered = dict.fromkeys([*(name for name in _RETURNS if name in names), *near] or sorted(names))
+    raise Error(
+        "not-found",
+        f"No checkpoint has a finite value for the metric {brief(metric)}. Try {listing(offered)}.",
+    )
