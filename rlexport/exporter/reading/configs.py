@@ -50,11 +50,14 @@ def plain_dict(stored: object) -> dict[str, Any]:
             value = fields_of(value)
         if isinstance(value, np.generic):
             return value.item()
-        if not isinstance(value, dict | list | tuple):
+        if not isinstance(value, dict | list | tuple | set | frozenset | str):
             return value
-        if id(value) in above or len(above) >= MAX_NESTING or len(value) > left:
+        size = len(value) // 256 if isinstance(value, str) else len(value)
+        if id(value) in above or len(above) >= MAX_NESTING or size > left:
             return Record("a value past the reader's limits")
-        left -= len(value)
+        left -= size
+        if isinstance(value, set | frozenset | str):
+            return value
         above.append(id(value))
         if isinstance(value, dict):
             result: Any = {key: copy(item) for key, item in value.items()}

@@ -39,12 +39,16 @@ def read_filter(stored: object) -> Filter | None:
 
 def read_filter_state(fields: dict[Any, Any]) -> Filter:
     """Read a MeanStdFilter's attributes, or the state that a connector makes of them."""
-    leaves = list(_leaves(_field(fields, _STATISTICS), Allowance("a filter"), 0))
+    allowance = Allowance("a filter")
+    leaves = list(_leaves(_field(fields, _STATISTICS), allowance, 0))
     counts = {int(_field(leaf, _COUNT)) for leaf in leaves}
     if len(counts - {0}) > 1:  # A leaf that the filter passes through counts nothing.
         raise ValueError("its parts have seen different numbers of observations")
-    means = [as_array(_field(leaf, _MEAN)) for leaf in leaves]
-    sums = [as_array(_field(leaf, _SUM_OF_SQUARES)) for leaf in leaves]
+    means, sums = [], []
+    for leaf in leaves:
+        means.append(as_array(_field(leaf, _MEAN)))
+        sums.append(as_array(_field(leaf, _SUM_OF_SQUARES)))
+        allowance.count(max(means[-1].size, sums[-1].size))
     if [mean.shape for mean in means] != [total.shape for total in sums]:
         raise ValueError("its means and its sums of squares differ in shape")
     if not all(np.isfinite(array).all() for array in means + sums):

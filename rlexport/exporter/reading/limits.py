@@ -1,5 +1,9 @@
 """How much a checkpoint may ask of the reader. Each limit is well above what real runs produce."""
 
+from collections.abc import Sized
+
+from rlexport.formats.spaces import MAX_ELEMENTS
+
 MAX_FILE_BYTES = 8 * 2**30
 MAX_WEIGHT_BYTES = 4 * 2**30  # Of one policy. A tensor under several names counts once for each.
 MAX_TENSORS = 100_000
@@ -23,7 +27,12 @@ class Allowance:
     """Bounds a walk through stored data, which may be cyclic or name one part many times over."""
 
     def __init__(self, what: str, parts: int = MAX_PARTS) -> None:
-        self._what, self._limit, self._left = what, parts, parts
+        self._what, self._limit, self._left, self._numbers = what, parts, parts, 0
+
+    def count(self, numbers: int) -> None:
+        self._numbers += numbers
+        if self._numbers > MAX_ELEMENTS:
+            raise PastLimit(f"{self._what} has more than {MAX_ELEMENTS:,} numbers")
 
     def visit(self, depth: int) -> None:
         self._left -= 1
@@ -31,3 +40,8 @@ class Allowance:
             raise PastLimit(f"{self._what} nests more than {MAX_NESTING} deep")
         if self._left < 0:
             raise PastLimit(f"{self._what} has more than {self._limit:,} parts")
+
+
+def check_policy_count(policies: Sized) -> None:
+    if len(policies) > MAX_POLICIES:
+        raise PastLimit(f"it has more than {MAX_POLICIES:,} policies")

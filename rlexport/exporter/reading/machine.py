@@ -63,7 +63,8 @@ class Machine:
             8 * len(data) + 2**16
         )  # A stored value can be handed to constructors again and again.
 
-    def run(self) -> Any:
+    def run(self, stop_at: str | None = None) -> Any:
+        """If the pickle is a dict with the key `stop_at`, return just the entries before that key."""
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -77,7 +78,14 @@ class Machine:
             if opcode == ord("."):
                 return self._stack.pop()
             self._step(opcode)
+            if len(self._outer) == 1 and self._is_at_key(stop_at):
+                return _update(self._outer[0][0], self._stack[:-1])
         raise PastLimit(f"it is a pickle of more than {MAX_PICKLE_STEPS:,} steps")
+
+    def _is_at_key(self, key: str | None) -> bool:
+        top = self._stack[-1] if len(self._stack) % 2 else None
+        below = self._outer[0]
+        return type(top) is str and top == key and len(below) == 1 and type(below[0]) is dict
 
     def take(self, size: int) -> memoryview:
         start, self.position = self.position, self.position + size
@@ -116,7 +124,8 @@ class Machine:
             view = self.take(self.number(_BYTES[opcode]))
             push(view if len(view) > _VIEW_BYTES else bytes(view))
         elif opcode in _LONG:
-            push(int.from_bytes(self.take(self.number(_LONG[opcode])), "little", signed=True))
+            view = self.take(self.number(_LONG[opcode]))
+            push(int.from_bytes(view, "little", signed=True) if len(view) <= 64 else Record("a huge int"))
         elif opcode in _PYTHON2_TEXT:
             push(str(self.take(self.number(_PYTHON2_TEXT[opcode])), "latin-1"))
         elif opcode in _EXTENSION:

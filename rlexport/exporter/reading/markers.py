@@ -47,3 +47,9 @@ def iteration_of(folder: Path, state: dict[Any, Any]) -> int | None:
     """The training iteration of a checkpoint folder whose algorithm state this is."""
     iteration = as_count(state.get("training_iteration"))
     return as_count(tune_metadata(folder).get("iteration")) if iteration is None else iteration
+
+
+def iteration_in_name(file: Path) -> int | None:
+    """RLlib names the file after its iteration."""
+    found = re.fullmatch(r"checkpoint-(\d{1,18})", file.name)
+    return int(found[1]) if found else None

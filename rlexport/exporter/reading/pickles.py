@@ -6,11 +6,10 @@ from typing import Any
 from rlexport.exporter.reading.arrays import as_buffer
 from rlexport.exporter.reading.constructors import FINISHERS
 from rlexport.exporter.reading.machine import Machine
-from rlexport.exporter.reading.records import Record
 from rlexport.exporter.reading.tensors import WITH_TENSORS
 
-__all__ = ["Record", "load_pickle"]
-
+# It can be far larger than the policies, and RLlib stores only counters after it.
+_REPLAY_BUFFER = "local_replay_buffer"
 # What ties a pickle to the cluster that wrote it, by the function that would restore it.
 _CLUSTER_OBJECTS = {
     "_actor_handle_deserializer": "actor handle",
@@ -26,7 +25,7 @@ def load_pickle(data: object, ignored: Counter[str] | None = None) -> Any:
     `ignored` is raised to this pickle's count of actor handles, since each file repeats the same config.
     """
     machine = Machine(memoryview(as_buffer(data)), WITH_TENSORS, FINISHERS)
-    value = machine.run()
+    value = machine.run(stop_at=_REPLAY_BUFFER)
     if ignored is not None:
         found: Counter[str] = Counter()
         for name, count in machine.calls.items():

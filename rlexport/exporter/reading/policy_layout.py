@@ -9,6 +9,7 @@ from rlexport.exporter.reading.configs import class_lineage, env_name, fields_of
 from rlexport.exporter.reading.faults import COPY_AGAIN, blaming, noting, quoted
 from rlexport.exporter.reading.files import load_dict, state_file, subfolders
 from rlexport.exporter.reading.filters import read_filter
+from rlexport.exporter.reading.limits import check_policy_count
 from rlexport.exporter.reading.markers import iteration_of, ray_version
 from rlexport.exporter.reading.records import Record, class_name
 from rlexport.exporter.reading.specs import (
@@ -30,6 +31,7 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
     saved = list(inline) or [folder.name for folder in subfolders(path / "policies")]
     listed = [policy_id(key) for key in worker.get("policy_ids", ())]
     filters = {policy_id(key): value for key, value in fields_of(worker.get("filters")).items()}
+    check_policy_count({*listed, *saved})
     policies: dict[str, StoredPolicy] = {}
     for name in [only] if only else dict.fromkeys(listed + saved):
         if name in inline:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rlexport.exporter.reading.connectors import CONSTRUCTOR_FILE
 from rlexport.exporter.reading.files import LFS_POINTER, STATE_SUFFIXES, state_file, subfolders
-from rlexport.exporter.reading.module_layout import EARLY_MARKER, MODULE_PLACES, modules_folder
+from rlexport.exporter.reading.modules import EARLY_MARKER, MODULE_PLACES, modules_folder
 
 DICT_FILE = "dict_checkpoint.pkl"
 _STEMS = ("algorithm_state", "policy_state", "module_state")
@@ -17,6 +17,10 @@ _FOLDER_FILES = frozenset(
 )
 _TUNE_FILES = (".is_checkpoint", ".tune_metadata")
 _POLICY_PLACES = (("policies",), *MODULE_PLACES)
+_ALGORITHM_PARTS = (
+    "policies", "learner", "learner_group", "env_runner", "eval_env_runner",
+    "env_to_module_connector", "module_to_env_connector",
+)  # fmt: skip
 _RENAMED_SUFFIXES = ("", ".pkl", ".pickle", ".ckpt", ".bin", ".pt")
 # The first key of a pickled state, with the length that precedes it.
 _FIRST_KEYS = (b"\x06worker", b"\x06\0\0\0worker", b"\x07weights", b"\x07\0\0\0weights")
@@ -31,7 +35,12 @@ def is_checkpoint_folder(folder: Path) -> bool:
         )
         or any(state_file(item, "policy_state") for item in subfolders(folder / "policies"))
         or _holds_modules(modules_folder(folder))
+        or (number_in(folder.name) is not None and has_algorithm_parts(folder))  # It is being written.
     )
+
+
+def has_algorithm_parts(folder: Path) -> bool:
+    return any((folder / name).is_dir() for name in _ALGORITHM_PARTS)
 
 
 def _holds_modules(folder: Path | None) -> bool:
@@ -98,4 +107,5 @@ def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
 
 
 def _is_algorithm(folder: Path) -> bool:
-    return state_file(folder, "algorithm_state") is not None
+    has_modules = (folder / "learner_group").is_dir() and (folder / CONSTRUCTOR_FILE).is_file()
+    return has_modules or state_file(folder, "algorithm_state") is not None

@@ -11,7 +11,7 @@ from rlexport.exporter.reading.limits import MAX_RESULT_LINE_BYTES
 
 # Most of a line is config and histograms, so lines are picked by these fields before any is parsed.
 _KEY_FIELDS = re.compile(
-    rb'"(training_iteration|time_total_s|experiment_id|checkpoint_dir_name)": ?"?([\w.+-]+)'
+    rb'"(training_iteration|time_total_s|experiment_id|checkpoint_dir_name)": ?"?([\w.+-]{1,100})'
 )
 
 

@@ -7,10 +7,15 @@ from functools import lru_cache
 from pathlib import Path
 
 from rlexport.exporter.reading.faults import quoted
-from rlexport.exporter.reading.files import state_file, subfolders
+from rlexport.exporter.reading.files import load_optional, state_file, subfolders
 from rlexport.exporter.reading.limits import MAX_FOLDERS, MAX_SEARCH_DEPTH
 from rlexport.exporter.reading.read import read_checkpoint
-from rlexport.exporter.reading.recognize import is_checkpoint_folder, number_in, single_files
+from rlexport.exporter.reading.recognize import (
+    has_algorithm_parts,
+    is_checkpoint_folder,
+    number_in,
+    single_files,
+)
 from rlexport.exporter.reading.trials import is_trial
 from rlexport.formats.errors import Error
 
@@ -71,8 +76,7 @@ def _series_of(checkpoint: Path) -> Path:
 
 def rank(checkpoint: Path) -> int | None:
     """Its place in its series. Tune has numbered by iteration, and later by count."""
-    number = number_in(checkpoint.name)
-    return number_in(checkpoint.parent.name) if number is None and checkpoint.is_file() else number
+    return number_in(checkpoint.relative_to(_series_of(checkpoint)).parts[0])
 
 
 def stamp(checkpoint: Path, *, deep: bool) -> Stamp:
@@ -108,7 +112,7 @@ def _is_whole(checkpoint: Path, _stamp: Stamp) -> bool:
         return error.code not in ("corrupt", "io", "not-found")
     if any(problem.code in ("corrupt", "io") for item in read.policies.values() for problem in item.problems):
         return False
-    is_algorithm = any((checkpoint / name).is_dir() for name in ("policies", "learner_group", "learner"))
-    return not (
-        is_algorithm and is_trial(checkpoint.parent) and not state_file(checkpoint, "algorithm_state")
-    )
+    if not (is_trial(checkpoint.parent) and has_algorithm_parts(checkpoint)):
+        return True
+    file = state_file(checkpoint, "algorithm_state")  # Reading can do without it, but then knows less.
+    return file is not None and bool(load_optional(file))

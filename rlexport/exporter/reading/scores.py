@@ -7,10 +7,9 @@ from typing import Any
 from rlexport.exporter.reading.configs import plain_dict
 from rlexport.exporter.reading.experiments import registered_results
 from rlexport.exporter.reading.files import load_optional, state_file, subfolders
-from rlexport.exporter.reading.markers import as_count, tune_metadata
+from rlexport.exporter.reading.markers import as_count, iteration_in_name, tune_metadata
 from rlexport.exporter.reading.recognize import number_in
 from rlexport.exporter.reading.results import results_of
-from rlexport.exporter.reading.single_file_layout import number_in_name
 from rlexport.exporter.reading.trials import own_result, trial_of
 
 
@@ -34,7 +33,7 @@ def iteration_and_metrics(checkpoint: Path) -> tuple[int | None, dict[str, float
 
 def _stored_iteration(checkpoint: Path) -> int | None:
     if (file := state_file(checkpoint, "algorithm_state")) is None:
-        return number_in_name(checkpoint)
+        return iteration_in_name(checkpoint)
     return as_count(load_optional(file).get("training_iteration"))
 
 

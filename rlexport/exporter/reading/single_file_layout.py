@@ -1,6 +1,5 @@
 """The layout up to Ray 2.0, and that of ES and ARS ever after: one pickle with every policy's state."""
 
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,14 @@ from rlexport.exporter.reading.checkpoint import Checkpoint, StoredPolicy
 from rlexport.exporter.reading.configs import env_name, fields_of, overridden, read_config
 from rlexport.exporter.reading.faults import noting
 from rlexport.exporter.reading.filters import read_filter
-from rlexport.exporter.reading.markers import as_count, as_version, ray_version, tune_metadata
+from rlexport.exporter.reading.limits import check_policy_count
+from rlexport.exporter.reading.markers import (
+    as_count,
+    as_version,
+    iteration_in_name,
+    ray_version,
+    tune_metadata,
+)
 from rlexport.exporter.reading.pickles import load_pickle
 from rlexport.exporter.reading.records import Record, class_name
 from rlexport.exporter.reading.spaces import is_space
@@ -44,6 +50,7 @@ def read_single_file(path: Path, state: dict[Any, Any], ignored: Counter[str]) -
     if "policy_config" in worker:
         own = read_config(worker["policy_config"])
         facts = TrialFacts(own, "merged", None, facts.pickled, facts.algorithm_names)
+    check_policy_count(worker["state"])
     policies = {policy_id(key): _policy(key, worker, facts) for key in fields_of(worker["state"])}
     keys = [*state, *worker] if "worker" in state else state
     return Checkpoint(
@@ -53,16 +60,10 @@ def read_single_file(path: Path, state: dict[Any, Any], ignored: Counter[str]) -
         ray_version=as_version(metadata.get("ray_version")) or ray_version(path),
         algorithm_names=facts.algorithm_names,
         env=env_name(facts.config),
-        iteration=as_count(metadata.get("iteration", number_in_name(path))),
+        iteration=as_count(metadata.get("iteration", iteration_in_name(path))),
         state_keys=frozenset(key for key in keys if isinstance(key, str)),
         ignored=ignored,
     )
-
-
-def number_in_name(file: Path) -> int | None:
-    """RLlib names the file after its iteration."""
-    found = re.fullmatch(r"checkpoint-(\d{1,18})", file.name)
-    return int(found[1]) if found else None
 
 
 def _policy(key: Any, worker: dict[Any, Any], facts: TrialFacts) -> StoredPolicy:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlexport.exporter.reading.arrays import as_array, as_shape, numeric_dtype
-from rlexport.exporter.reading.limits import Allowance
+from rlexport.exporter.reading.limits import Allowance, PastLimit
 from rlexport.exporter.reading.records import Record, kind_of
 from rlexport.formats.errors import Error, brief
 from rlexport.formats.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, box
@@ -72,6 +72,7 @@ def _space(stored: Any, allowance: Allowance, depth: int) -> Space:
             low, high = as_array(fields["low"]), as_array(fields["high"])
             if low.shape != high.shape:
                 raise ValueError(f"a Box has bounds of the shapes {low.shape} and {high.shape}")
+            allowance.count(low.size)
             if not low.size:
                 raise _unsupported("A Box with no elements")
             dtype = numeric_dtype(fields.get("dtype"))
@@ -86,7 +87,8 @@ def _space(stored: Any, allowance: Allowance, depth: int) -> Space:
                 raise _unsupported("A MultiDiscrete whose nvec is not a flat list")
             if fields.get("start") is not None and as_array(fields["start"]).any():
                 raise _unsupported("A MultiDiscrete with a start other than 0")
-            return MultiDiscrete(_sizes(fields["nvec"]))
+            allowance.count(len(nvec := _sizes(fields["nvec"])))
+            return MultiDiscrete(nvec)
         case "MultiBinary":
             return MultiBinary(as_shape(_sizes(fields["n"])))
         case "Tuple" | "Dict" if not len(fields["spaces"]):
@@ -103,6 +105,8 @@ def _space(stored: Any, allowance: Allowance, depth: int) -> Space:
 
 def _sizes(stored: Any) -> tuple[int, ...]:
     sizes = as_array(stored).ravel()
+    if sizes.size > 2**20:
+        raise PastLimit("a discrete space has more than 1,048,576 entries")
     if not sizes.size or not np.all((sizes >= 1) & (sizes.astype(np.float64) <= 2**31)):
         raise _unsupported("A discrete space whose size is not from 1 to 2**31")
     return tuple(int(size) for size in sizes)

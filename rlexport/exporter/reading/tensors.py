@@ -53,6 +53,8 @@ def _tensor(call: Record) -> Any:
         return np.empty(shape, storage.dtype)
     if offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) >= storage.size:
         raise ValueError(f"a tensor of shape {shape} reaches past the end of its storage")
+    if math.prod(shape) > max(storage.size, 2**16):  # A few stored numbers, repeated without end.
+        return call
     steps = [step * storage.strides[0] for step in strides]
     return np.lib.stride_tricks.as_strided(storage[offset:], shape, steps, writeable=False)
 

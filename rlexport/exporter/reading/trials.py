@@ -8,6 +8,7 @@ from typing import Any, Literal
 from rlexport.exporter.reading.configs import read_config
 from rlexport.exporter.reading.experiments import trial_entry
 from rlexport.exporter.reading.files import load_optional, subfolders
+from rlexport.exporter.reading.markers import iteration_in_name
 from rlexport.exporter.reading.records import Record
 from rlexport.exporter.reading.results import results_of
 
@@ -71,9 +72,15 @@ def trial_of(checkpoint: Path, metadata: dict[Any, Any]) -> Path | None:
         if runs and isinstance(run, str):
             if run in runs or own_result(candidate, {"time_total": metadata.get("time_total")}):
                 return candidate
-        elif candidate == folder or "checkpoint" in folder.name.lower():
+        elif (candidate == folder or "checkpoint" in folder.name.lower()) and _reaches(candidate, checkpoint):
             return candidate
     return None
+
+
+def _reaches(trial: Path, checkpoint: Path) -> bool:
+    """False if the trial's results end before the iteration in the checkpoint file's name."""
+    iterations = [int(text) for text in results_of(trial).values("training_iteration") if text.isdecimal()]
+    return not iterations or max(iterations) >= (iteration_in_name(checkpoint) or 0)
 
 
 def trial_facts(checkpoint: Path, metadata: dict[Any, Any]) -> TrialFacts:
@@ -90,6 +97,8 @@ def trial_facts(checkpoint: Path, metadata: dict[Any, Any]) -> TrialFacts:
     reported = _config((own_result(trial, metadata) or results_of(trial).latest()).get("config"))
     if _is_merged(reported):
         return TrialFacts(reported, "merged", "result.json", pickled, names)
+    if reported:  # The trainable was a function, which may have given RLlib any config.
+        return TrialFacts(algorithm_names=names)
     if _RLLIB_KEYS & pickled.keys():
         return TrialFacts(pickled, "overrides", "params.pkl", pickled, names)
     if _RLLIB_KEYS & (written := _config(load_optional(trial / "params.json"))).keys():
@@ -102,7 +111,6 @@ def _config(stored: object) -> dict[str, Any]:
 
 
 def _is_merged(config: dict[str, Any]) -> bool:
-    """Tune reports a function's own arguments as its config, and they need not be RLlib's."""
     model = config.get("model")
     return isinstance(model, dict) and "fcnet_activation" in model and "observation_filter" in config
 
