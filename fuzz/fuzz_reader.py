@@ -6,7 +6,10 @@ first filled with the real files.
 """
 
 import io
+import itertools
 import pickle
+import pickletools
+import random
 import shutil
 import subprocess
 import sys
@@ -44,6 +47,23 @@ TARGETS = {
         "env_to_module_connector/Mean*/state.pkl",
     ],
 }
+
+# Pickle instructions that each push one value.
+ODD_VALUES = [
+    *(b"N", b"\x88", b"K\x00", b"I-1\n", b"L18446744073709551616\n", b"Fnan\n", b"Finf\n"),
+    *(
+        b"V\n",
+        b"V\\u0000\\u001b\\ud800\n",
+        b"C\x01x",
+        b")",
+        b"]",
+        b"}",
+        b"\x8f",
+        b"N\x85",
+        b"cmine\nThing\n",
+        b"h\x00",
+    ),
+]
 
 
 def make_slots(scratch):
@@ -85,6 +105,26 @@ def torch_files():
     )
 
 
+def mutate(data, max_size, seed):
+    """Half the time, swap stored values for others: random bytes seldom leave a pickle readable."""
+    chance = random.Random(seed)
+    try:
+        steps = list(pickletools.genops(data[1:])) if chance.random() < 0.5 else []
+    except ValueError:
+        steps = []
+    spans = [
+        (start + 1, end + 1)
+        for (opcode, _, start), (_, _, end) in itertools.pairwise(steps)
+        if not opcode.stack_before and len(opcode.stack_after) == 1 and opcode.name != "MARK"
+    ]
+    if not spans:
+        return atheris.Mutate(data, max_size)
+    for start, end in sorted(chance.sample(spans, min(len(spans), chance.randint(1, 3))), reverse=True):
+        other = data[slice(*chance.choice(spans))] if chance.random() < 0.3 else chance.choice(ODD_VALUES)
+        data = data[:start] + other + data[end:]
+    return data[:max_size]
+
+
 def check(checkpoint):
     for name, policy in checkpoint.policies.items():
         assert isinstance(name, str) and all(isinstance(key, str) for key in policy.config)
@@ -124,7 +164,8 @@ def main():
             finally:
                 file.write_bytes(content)
 
-        atheris.Setup([*sys.argv[:2], "-timeout=10", "-rss_limit_mb=1500", *sys.argv[2:]], read_one)
+        options = [*sys.argv[:2], "-timeout=20", "-rss_limit_mb=1500", *sys.argv[2:]]
+        atheris.Setup(options, read_one, custom_mutator=mutate)
         atheris.Fuzz()
 
 
