@@ -9,11 +9,23 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __version__ = "0.1.0"
 
 if _TYPE_CHECKING:
+    from rlexport.exporter.convert import convert as convert
+    from rlexport.formats.artifact import Artifact as Artifact
     from rlexport.formats.errors import Error as Error
+    from rlexport.runtime.local import load as load
+    from rlexport.runtime.policy import Decision as Decision
+    from rlexport.runtime.policy import Episode as Episode
+    from rlexport.runtime.policy import Policy as Policy
 
 # Imported on first use, so that `load` never pays for the exporter or the server.
 _HOMES = {
+    "Artifact": "formats.artifact",
+    "Decision": "runtime.policy",
+    "Episode": "runtime.policy",
     "Error": "formats.errors",
+    "Policy": "runtime.policy",
+    "convert": "exporter.convert",
+    "load": "runtime.local",
 }
 __all__ = list(_HOMES)
 

@@ -41,7 +41,9 @@ class Box(_Space, frozen=True, tag=True):
         _check_size(self.shape)
         for bound in (self.low, self.high):
             if isinstance(bound, tuple) and len(bound) != math.prod(self.shape):
-                raise ValueError(f"a bound has {len(bound)} numbers, which does not fit the shape {self.shape}")
+                raise ValueError(
+                    f"a bound has {len(bound)} numbers, which does not fit the shape {self.shape}"
+                )
         if not np.all(np.array(self.low, np.float64) <= np.array(self.high, np.float64)):
             raise ValueError("low must not be above high")
 

@@ -1,0 +1,171 @@
+"""Opening an artifact folder: each file is read once, checked, and from then on lives in memory."""
+
+import hashlib
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+
+from rlexport.formats.errors import Error
+from rlexport.formats.graph_check import check_graph
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import (
+    FORMAT,
+    PROBES_FILE,
+    SPEC_FILE,
+    TRAINING_FILE,
+    WEIGHTS_FILE,
+    GraphName,
+    PolicySpec,
+    Spec,
+    decode_spec,
+    spec_to_json,
+)
+
+MAX_SPEC_BYTES = 2**28
+
+
+class Artifact(os.PathLike[str]):
+    """A converted checkpoint on disk. It can stand wherever a path can."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).absolute()
+        self._spec = read_spec(self._path)
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def id(self) -> str:
+        """A hash of the weights and graphs."""
+        return self._spec.id
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The content of spec.json."""
+        return spec_to_json(self._spec)
+
+    def __fspath__(self) -> str:
+        return str(self._path)
+
+    def __repr__(self) -> str:
+        return f"Artifact({str(self._path)!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class Bundle:
+    """The checked files of one policy."""
+
+    spec: Spec
+    policy_id: str
+    weights: bytes
+    graphs: dict[GraphName, bytes]
+    probes: bytes
+
+    @property
+    def policy(self) -> PolicySpec:
+        return self.spec.policies[self.policy_id]
+
+
+def is_artifact(folder: Path) -> bool:
+    """Whether the folder says that it is one, damaged or not."""
+    try:
+        with open(folder / SPEC_FILE, "rb") as file:
+            return f'"{FORMAT}"'.encode() in file.read(MAX_SPEC_BYTES)
+    except OSError:
+        return False
+
+
+def aside_path(folder: Path) -> Path:
+    """Where an artifact waits while it is being replaced."""
+    return folder.parent / f".{folder.name}.rlexport-old"
+
+
+def read_spec(folder: Path) -> Spec:
+    path = folder / SPEC_FILE
+    try:
+        if not path.is_file():
+            raise _not_an_artifact(folder)
+        if path.stat().st_size > MAX_SPEC_BYTES:
+            raise Error("too-large", f"{path} is past the limit of {MAX_SPEC_BYTES >> 20} MiB.")
+        return decode_spec(path.read_bytes(), str(path))
+    except OSError as error:
+        raise Error("io", f"{path} can't be read: {error.strerror}.") from error
+
+
+def read_bundle(folder: Path, policy_id: str | None, spec: Spec | None = None) -> Bundle:
+    spec = spec or read_spec(folder)
+    policy_id = spec.choose_policy(policy_id)
+    policy = spec.policies[policy_id]
+    weights = read_file(folder, spec, f"{policy.folder}/{WEIGHTS_FILE}")
+    graphs = {}
+    for graph in policy.graphs:
+        name = f"{policy.folder}/{graph}.onnx"
+        graphs[graph] = read_file(folder, spec, name)
+        check_graph(graphs[graph], len(weights), name)
+    return Bundle(spec, policy_id, weights, graphs, read_file(folder, spec, f"{policy.folder}/{PROBES_FILE}"))
+
+
+def check_files(folder: Path) -> Spec:
+    """Check every file of every policy, and the training weights unless they were left behind."""
+    spec = read_spec(folder)
+    for policy_id in spec.policies:
+        read_bundle(folder, policy_id, spec)
+    if (folder / TRAINING_FILE).exists():
+        read_file(folder, spec, TRAINING_FILE)
+    return spec
+
+
+def read_file(folder: Path, spec: Spec, name: str) -> bytes:
+    path, again = folder / name, "Copy the artifact again, or convert again."
+    if name not in spec.files:
+        raise Error("corrupt", f"{folder / SPEC_FILE} does not list {name}. {again}")
+    expected = spec.files[name]
+    try:
+        if not path.is_file():
+            raise Error("corrupt", f"{path} is missing. {again}")
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = file.read(size if size == expected.size else 64)
+    except OSError as error:
+        raise Error("io", f"{path} can't be read: {error.strerror}.") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise Error("corrupt", f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if size != expected.size:
+        cause = "is truncated" if size < expected.size else "was changed"
+        raise Error("corrupt", f"{path} {cause}: it has {size} bytes, not {expected.size}. {again}")
+    if hashlib.sha256(data).hexdigest() != expected.sha256:
+        raise Error("corrupt", f"{path} was changed: its SHA-256 is not the one in {SPEC_FILE}. {again}")
+    return data
+
+
+def decode_tensors(data: bytes, name: str) -> dict[str, Array]:
+    try:
+        return safetensors.numpy.load(data)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise Error("corrupt", f"{name} is no valid safetensors file: {error}.") from error
+
+
+def _not_an_artifact(folder: Path) -> Error:
+    if not folder.exists() and aside_path(folder).exists():
+        return Error(
+            "not-found",
+            f"{folder} was being replaced when its conversion stopped. The old artifact is whole in "
+            f"{aside_path(folder)}: rename it back, or convert again.",
+        )
+    if not folder.exists():
+        return Error("not-found", f"{folder} does not exist.")
+    if is_artifact(folder.parent):
+        return Error(
+            "not-found", f"{folder} is a part of an artifact. Give the whole folder: {folder.parent}"
+        )
+    return Error(
+        "not-found",
+        f"{folder} is not an artifact: it has no {SPEC_FILE}. If it is a checkpoint, convert it first: "
+        f"rlexport convert {shlex.quote(str(folder))}",
+    )

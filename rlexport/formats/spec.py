@@ -1,0 +1,191 @@
+"""spec.json: its fields, and how it is written and checked."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, Literal
+
+import msgspec
+
+from rlexport.formats.errors import Error, brief, listing
+from rlexport.formats.spaces import KeyPath, Space
+
+FORMAT = "rlexport"
+FORMAT_VERSION: Final = 1
+SPEC_FILE = "spec.json"
+WEIGHTS_FILE = "weights.safetensors"
+PROBES_FILE = "probes.safetensors"
+TRAINING_FILE = "training.safetensors"
+
+GraphName = Literal["act", "explore", "value"]
+Scaling = Literal["none", "clip", "unsquash", "clip-then-unsquash", "unsquash-then-clip"]
+Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+_FOLDER = "[a-z0-9_][a-z0-9_-]*"
+
+
+class _Part(msgspec.Struct, frozen=True):
+    pass
+
+
+class Tensor(_Part, frozen=True, omit_defaults=True):
+    """A graph's input or output. `shape` leaves out the batch axis; `keys` leads to a nested space's leaf."""
+
+    name: str
+    dtype: Literal["float32", "float64", "int64", "uint8"]
+    shape: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]
+    keys: KeyPath = ()
+
+
+class Graph(_Part, frozen=True):
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+class Layer(_Part, frozen=True):
+    """A layer, for people and for warm starts. Its tensors' names begin with its own."""
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    activation: str | None = None
+
+
+class Assumption(_Part, frozen=True):
+    """Something that the checkpoint does not record. `settle` is the option that confirms or changes it."""
+
+    message: str
+    settle: str
+
+
+class Wrapper(_Part, frozen=True):
+    """A wrapper that RLlib put around the environment, and that the policy therefore expects."""
+
+    name: str
+    arguments: dict[str, int] = {}
+
+
+class PolicySpec(_Part, frozen=True):
+    folder: Annotated[str, msgspec.Meta(pattern=f"^{_FOLDER}$")]
+    observation_space: Space
+    action_space: Space
+    distribution: str
+    action_scaling: Scaling
+    graphs: dict[GraphName, Graph]
+    layers: tuple[Layer, ...] = ()
+    agents: tuple[str, ...] = ()
+    env_wrappers: tuple[Wrapper, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
+    deviations: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if "act" not in self.graphs:
+            raise ValueError("a policy needs an act graph")
+
+    @property
+    def state(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self.graphs["act"].inputs if tensor.name.startswith("state."))
+
+    @property
+    def uses_reward(self) -> bool:
+        return any(tensor.name == "reward" for graph in self.graphs.values() for tensor in graph.inputs)
+
+    @property
+    def stateful(self) -> bool:
+        return bool(self.state) or self.uses_reward
+
+
+class Source(_Part, frozen=True):
+    """Where the artifact came from. `checkpoint` is a bare name, never a path."""
+
+    checkpoint: str
+    layout: str
+    algorithm: str
+    framework: str
+    ray_version: str | None = None
+    env: str | None = None
+    iteration: int | None = None
+    ignored: dict[str, int] = {}
+
+
+class File(_Part, frozen=True):
+    size: Annotated[int, msgspec.Meta(ge=0)]
+    sha256: Sha256
+
+
+class Spec(_Part, frozen=True):
+    """The description of an rlexport artifact."""
+
+    format: Literal["rlexport"]
+    format_version: Literal[1]
+    id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
+    written_by: str
+    source: Source
+    policies: Annotated[dict[str, PolicySpec], msgspec.Meta(min_length=1)]
+    files: dict[Annotated[str, msgspec.Meta(pattern=rf"^({_FOLDER}/)?[a-z]+\.(onnx|safetensors)$")], File]
+    checksum: str
+
+    def choose_policy(self, wanted: str | None) -> str:
+        """The id of the wanted policy, of the wanted agent's, or of the only one."""
+        if wanted is None and len(self.policies) == 1:
+            return next(iter(self.policies))
+        if wanted is None:
+            raise Error(
+                "bad-argument",
+                f"There are several policies: set `policy` to one of {listing(self.policies)}.",
+            )
+        if isinstance(wanted, str) and wanted in self.policies:
+            return wanted
+        for name, policy in self.policies.items():
+            if wanted in policy.agents:
+                return name
+        raise Error("not-found", f"There is no policy {brief(wanted)}, only {listing(self.policies)}.")
+
+
+def artifact_id(files: Mapping[str, File]) -> str:
+    """Hash the weights and graphs. Probes are left out, since their last bits depend on the processor."""
+    counted = sorted(name for name in files if name.endswith((".onnx", WEIGHTS_FILE)))
+    lines = "".join(f"{files[name].sha256}  {name}\n" for name in counted)
+    return hashlib.sha256(lines.encode()).hexdigest()[:16]
+
+
+def spec_to_json(spec: Spec) -> dict[str, Any]:
+    """The content of spec.json, with its checksum."""
+    content: dict[str, Any] = json.loads(msgspec.json.encode(spec))
+    return {**content, "checksum": _checksum(content)}
+
+
+def encode_spec(spec: Spec) -> bytes:
+    return json.dumps(spec_to_json(spec), indent=1, allow_nan=False).encode() + b"\n"
+
+
+def decode_spec(data: bytes, where: str) -> Spec:
+    try:
+        content = json.loads(data)
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise Error("corrupt", f'{where} is not an rlexport spec: it lacks "format": "{FORMAT}".')
+        version = content.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise Error(
+                "newer-format",
+                f"{where} has format version {version}, and this rlexport reads up to {FORMAT_VERSION}. "
+                "Upgrade rlexport.",
+            )
+        spec = msgspec.convert(content, Spec)
+        intact = spec.checksum == _checksum(content) and spec.id == artifact_id(spec.files)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise Error(
+            "corrupt", f"{where} is damaged ({brief(str(error), 200)}). Copy or convert it again."
+        ) from error
+    if not intact:
+        raise Error("corrupt", f"{where} was changed after it was written. Copy or convert it again.")
+    return spec
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Spec)}
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    """Hash the content and not the bytes, so that Git's line ends or a formatter do no harm."""
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

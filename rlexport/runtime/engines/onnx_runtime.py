@@ -1,0 +1,90 @@
+"""The ONNX Runtime engine."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlexport.formats.artifact import Bundle
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName
+from rlexport.runtime.cpus import usable_cpus
+from rlexport.runtime.engines.base import Engine, EngineOptions, RowCall
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
+
+
+class Session:
+    """One graph. It is given bytes, never a path: ONNX Runtime would map the file, and follow its changes."""
+
+    def __init__(
+        self, model: bytes, weights: bytes, graph: Graph, threads: int, *, tuned: bool = True
+    ) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # Failures are raised; logging them too would say it twice.
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not tuned:  # Saves a copy of the weights.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_external_initializers_from_files_in_memory(
+            [WEIGHTS_FILE], [np.frombuffer(weights, np.uint8)], [len(weights)]
+        )
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # Its exception classes share no base.
+            raise Error("corrupt", f"ONNX Runtime can't load the graph: {error}") from error
+        self._weights = weights  # The session may point into them.
+        self._graph = graph
+        self._inputs = [tensor.name for tensor in graph.inputs]
+        self._outputs = [tensor.name for tensor in graph.outputs]
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        outputs: list[Array] = self._session.run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))
+        return outputs
+
+    def row_call(self) -> RowCall:
+        """Binding fixed buffers once skips a third of a small network's time."""
+        binding = self._session.io_binding()
+        buffers: list[list[Any]] = []
+        for tensors, bind in (
+            (self._graph.inputs, binding.bind_input),
+            (self._graph.outputs, binding.bind_output),
+        ):
+            buffers.append([np.zeros((1, *tensor.shape), tensor.dtype) for tensor in tensors])
+            for tensor, buffer in zip(tensors, buffers[-1], strict=True):
+                bind(tensor.name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
+        input_buffers, output_buffers = buffers
+        run = self._session.run_with_iobinding
+
+        def call(inputs: Sequence[Array]) -> Sequence[Array]:
+            for index, buffer in enumerate(input_buffers):
+                buffer[0] = inputs[index]
+            run(binding)
+            return output_buffers
+
+        return call
+
+
+class OnnxRuntimeEngine(Engine):
+    name = "onnxruntime"
+    device = "cpu"
+
+    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+        threads = options.threads or usable_cpus()
+        self._sessions = {
+            name: Session(bundle.graphs[name], bundle.weights, graph, threads)
+            for name, graph in bundle.policy.graphs.items()
+        }
+
+    def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._sessions[graph].run(inputs)
+
+    def row_call(self, graph: GraphName) -> RowCall:
+        return self._sessions[graph].row_call()

@@ -1,0 +1,131 @@
+"""A policy that runs in this process."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import WEIGHTS_FILE
+from rlexport.formats.state import State
+from rlexport.runtime.engines.base import EngineOptions
+from rlexport.runtime.policy import Decision, Episode, Policy
+from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
+
+
+def load(
+    artifact: str | os.PathLike[str], *, policy: str | None = None, engine: str = "auto", device: str = "cpu"
+) -> "LocalPolicy":
+    """Open an artifact's policy, after checking its files and replaying its probes."""
+    return LocalPolicy(read_bundle(Path(artifact), policy), EngineOptions(engine, device))
+
+
+class LocalPolicy(Policy):
+    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+        super().__init__(bundle.spec, bundle.policy_id)
+        self._runner = Runner(bundle, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the files' bytes, so it needs no path and no framework object."""
+        return LocalPolicy, (self._runner.bundle, self._runner.options)
+
+    @property
+    def engine(self) -> str:
+        return self._runner.engine.name
+
+    @property
+    def device(self) -> str:
+        return self._runner.engine.device
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """A copy of the weights, by name."""
+        return dict(sorted(decode_tensors(self._runner.bundle.weights, WEIGHTS_FILE).items()))
+
+    def act(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Any:
+        return self._runner.action(self._run_one(obs, explore, seed, False), 0)
+
+    def decide(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Decision:
+        return _decision(self._runner, self._run_one(obs, explore, seed, True), 0)
+
+    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Any]:
+        outputs = self._run_many(observations, explore, seed, False)
+        return self._runner.actions(outputs) if outputs else []
+
+    def decide_batch(
+        self, observations: Any, *, explore: bool = False, seed: int | None = None
+    ) -> list[Decision]:
+        outputs = self._run_many(observations, explore, seed, True)
+        return (
+            [_decision(self._runner, outputs, row) for row in range(len(outputs.dist_inputs))]
+            if outputs
+            else []
+        )
+
+    def episode(self, *, explore: bool = False, seed: int | None = None) -> Episode:
+        self._runner.check_exploration(explore, seed)
+        return LocalEpisode(self, explore, seed)
+
+    def _run_one(self, obs: Any, explore: bool, seed: int | None, value: bool) -> Outputs:
+        runner = self._runner
+        if self._stateful or explore or seed is not None:
+            self._require_stateless()
+            runner.check_exploration(explore, seed)
+        outputs = runner.run_row(
+            runner.step_inputs(obs, runner.initial_state, None, explore, seed), explore, value
+        )
+        if overflowed_rows(outputs):
+            raise overflow_error()
+        return outputs
+
+    def _run_many(self, observations: Any, explore: bool, seed: int | None, value: bool) -> Outputs | None:
+        runner = self._runner
+        self._require_stateless()
+        runner.check_exploration(explore, seed)
+        inputs = runner.observations.read_batch(observations)
+        if not inputs or not len(inputs[0]):
+            return None
+        if explore:
+            inputs.append(np.stack([runner.noise(seed, row, 0) for row in range(len(inputs[0]))]))
+        outputs = runner.run_batch(inputs, explore, value)
+        if rows := overflowed_rows(outputs):
+            raise overflow_error(f"row {rows[0]} of the batch")
+        return outputs
+
+
+class LocalEpisode(Episode):
+    def __init__(self, policy: LocalPolicy, explore: bool, seed: int | None) -> None:
+        self._policy, self._explore, self._seed = policy, explore, seed
+        self._state = policy._runner.initial_state
+
+    def act(self, obs: Any, reward: float | None = None) -> Any:
+        return self._policy._runner.action(self._step(obs, reward, False), 0)
+
+    def decide(self, obs: Any, reward: float | None = None) -> Decision:
+        return _decision(self._policy._runner, self._step(obs, reward, True), 0)
+
+    @property
+    def state(self) -> str | None:
+        return self._policy._runner.states.encode(self._state) if self._state.step else None
+
+    @state.setter
+    def state(self, state: str | None) -> None:
+        runner = self._policy._runner
+        self._state = runner.initial_state if state is None else runner.states.decode(state)
+
+    def _step(self, obs: Any, reward: float | None, value: bool) -> Outputs:
+        runner, state = self._policy._runner, self._state
+        outputs = runner.run_row(
+            runner.step_inputs(obs, state, reward, self._explore, self._seed), self._explore, value
+        )
+        if overflowed_rows(outputs):
+            raise overflow_error()
+        self._state = State(state.step + 1, [array[0].copy() for array in outputs.state])
+        return outputs
+
+
+def _decision(runner: Runner, outputs: Outputs, row: int) -> Decision:
+    value, logp = (None if column is None else column.item(row) for column in (outputs.value, outputs.logp))
+    return Decision(runner.action(outputs, row), outputs.dist_inputs[row].copy(), value, logp)
