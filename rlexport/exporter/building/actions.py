@@ -1,0 +1,156 @@
+"""From a distribution's inputs to the action that the environment receives."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rlexport.exporter.building.layers import misfit
+from rlexport.exporter.building.nodes import (
+    Node,
+    apply,
+    argmax,
+    cast,
+    clip,
+    concat,
+    graph_input,
+    one_hot,
+    reduce,
+    reshape,
+    split,
+    weight,
+)
+from rlexport.formats.errors import Error
+from rlexport.formats.names import tensor_name
+from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space, leaves, tensor_dtype
+from rlexport.formats.spec import Scaling
+
+_SQUASHED_LOG_STD = (-20, 2)
+_SMALL = 1e-6
+_SMALLEST_NOISE = 2.0**-25
+
+
+@dataclass(frozen=True)
+class ActionRule:
+    """How the action comes about. Dict members always lie in `dist_inputs` by sorted key."""
+
+    # What a Box's inputs are. "deterministic" also makes a Discrete's inputs scores, which are never sampled.
+    distribution: Literal["gaussian", "squashed-gaussian", "deterministic"] = "gaussian"
+    scaling: Scaling = "none"
+    squashes_mode: bool = True  # Whether a squashed Gaussian's greedy action goes through tanh too.
+    shifts_integers: bool = True  # Whether unsquashing adds an integer Box's lower bound to the choice.
+
+    def width(self, space: Space) -> int:
+        """How many inputs the distribution takes."""
+        per_number = 1 if self.distribution == "deterministic" else 2
+        return sum(sum(_categories(leaf)) or per_number * math.prod(leaf.shape) for _, leaf in leaves(space))
+
+    def kind(self, space: Space) -> str:
+        """The distribution's name in the spec."""
+        discrete = "argmax" if self.distribution == "deterministic" else "categorical"
+        return "+".join(
+            sorted({discrete if _categories(leaf) else self.distribution for _, leaf in leaves(space)})
+        )
+
+
+@dataclass(frozen=True)
+class Choice:
+    raw: dict[str, Node]  # By the leaf's output name: the policy's own output, which it may remember.
+    sent: dict[str, Node]  # The same after scaling, in the space's order.
+    logp: Node | None
+
+
+def raw_action(path: KeyPath, leaf: Leaf) -> Node:
+    """This step's action before scaling, for state to remember."""
+    dtype = "int64" if _categories(leaf) else "float32"
+    return Node("chosen", (), leaf.shape, dtype, name=tensor_name("action", path))
+
+
+def choose(dist_inputs: Node, space: Space, rule: ActionRule, *, explore: bool) -> Choice:
+    if dist_inputs.shape != (rule.width(space),):
+        raise misfit("the network", f"{dist_inputs.size} outputs", f"{rule.width(space)} (actions: {space})")
+    # One uniform number for each input: a Gumbel for each logit, and a Box-Muller pair for each Gaussian.
+    noise = graph_input("noise", dist_inputs.shape)
+    raw, logps, start = {}, [], 0
+    for path, leaf in leaves(space, sort=True):
+        name, part = tensor_name("action", path), slice(start, start + rule.width(leaf))
+        start = part.stop
+        uniform = clip(noise[part], _SMALLEST_NOISE, 1 - 2 * _SMALLEST_NOISE) if explore else None
+        if isinstance(leaf, Box) and leaf.is_float:
+            action, logp = _continuous(dist_inputs[part], uniform, rule)
+        else:
+            action, logp = _categorical(dist_inputs[part], uniform, _categories(leaf))
+        raw[name] = reshape(action, *leaf.shape)
+        logps += logp
+    named = {tensor_name("action", path): leaf for path, leaf in leaves(space)}
+    sent = {name: _scale(raw[name], name, leaf, rule) for name, leaf in named.items()}
+    return Choice(raw, sent, sum(logps[1:], logps[0]) if logps else None)
+
+
+def _categories(leaf: Leaf) -> list[int]:
+    """The size of each categorical choice in a leaf; none for real numbers."""
+    if isinstance(leaf, Discrete):
+        return [leaf.n]
+    if isinstance(leaf, MultiDiscrete):
+        return list(leaf.nvec)
+    if isinstance(leaf, Box) and leaf.is_float:
+        return []
+    if isinstance(leaf, Box) and leaf.is_bounded:
+        low, high = leaf.bounds()
+        return [int(high.max() - low.min()) + 1] * low.size
+    raise Error("unsupported", f"The action space {leaf} has no built-in distribution.")
+
+
+def _categorical(logits: Node, uniform: Node | None, counts: list[int]) -> tuple[Node, list[Node]]:
+    scores = logits if uniform is None else logits - apply("Log", apply("Neg", apply("Log", uniform)))
+    picks, logps, start = [], [], 0
+    for count in counts:
+        picks.append(argmax(scores[start : start + count]))
+        if uniform is not None:
+            # A masked logit is minus infinity, and zero times that is NaN.
+            finite = clip(apply("LogSoftmax", logits[start : start + count], axis=-1), -3e38, 0)
+            logps.append(reduce("ReduceSum", finite * one_hot(picks[-1], count)))
+        start += count
+    return picks[0] if len(picks) == 1 else concat(reshape(pick, 1) for pick in picks), logps
+
+
+def _continuous(inputs: Node, uniform: Node | None, rule: ActionRule) -> tuple[Node, list[Node]]:
+    if rule.distribution == "deterministic":
+        return inputs, []
+    squashed = rule.distribution == "squashed-gaussian"
+    action, log_std = split(inputs, 2)
+    density = None
+    if uniform is not None:
+        log_std = clip(log_std, *_SQUASHED_LOG_STD) if squashed else log_std
+        radius, angle = split(uniform, 2)
+        normal = apply("Sqrt", apply("Log", radius) * -2) * apply("Cos", angle * math.tau)
+        action = action + apply("Exp", log_std) * normal
+        density = normal * normal * -0.5 - log_std - math.log(math.tau) / 2
+    if squashed and (density is not None or rule.squashes_mode):
+        action = apply("Tanh", action)
+        density = None if density is None else density - apply("Log", 1 - action * action + _SMALL)
+    return action, [] if density is None else [reduce("ReduceSum", density)]
+
+
+def _scale(raw: Node, name: str, leaf: Leaf, rule: ActionRule) -> Node:
+    if not isinstance(leaf, Box):
+        return raw
+    action = cast(raw, "float64" if leaf.dtype == "float64" or not leaf.is_float else "float32")
+    low, high = _bounds(name, leaf, action.dtype)
+    if rule.scaling in ("clip", "clip-then-unsquash"):
+        action = clip(action, low, high)
+    if "unsquash" in rule.scaling and leaf.is_bounded:
+        if leaf.dtype in ("float32", "float64"):
+            action = clip((action + 1) * (high - low) / 2 + low, low, high)
+        elif not leaf.is_float and rule.shifts_integers:
+            action = action + low
+    if rule.scaling == "unsquash-then-clip":
+        action = clip(action, low, high)
+    return cast(action, tensor_dtype(leaf))
+
+
+def _bounds(name: str, leaf: Box, dtype: str) -> tuple[Node, Node]:
+    low, high = leaf.bounds()
+    with np.errstate(over="ignore"):
+        return weight(f"{name}.low", low, dtype), weight(f"{name}.high", high, dtype)

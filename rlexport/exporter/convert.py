@@ -1,0 +1,112 @@
+"""`convert`: read, describe, build."""
+
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlexport.exporter.building.description import Description
+from rlexport.exporter.building.writing import seal, write_graphs
+from rlexport.exporter.describing.context import Hints
+from rlexport.exporter.describing.describe import describe
+from rlexport.exporter.describing.settings import flatten_settings
+from rlexport.exporter.reading.locate import locate
+from rlexport.exporter.reading.read import read_checkpoint
+from rlexport.exporter.reading.source import fetched
+from rlexport.formats.artifact import Artifact, is_artifact
+from rlexport.formats.errors import Error, brief
+from rlexport.formats.spec import Source
+from rlexport.formats.staging import staged
+
+ASSUMPTION_WARNING = "rlexport assumes"
+
+
+def convert(
+    checkpoint: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    policies: str | Sequence[str] | None = None,
+    spaces: Any = None,
+    env: Any = None,
+    settings: Mapping[str, Any] | None = None,
+    agents: Mapping[Any, str] | None = None,
+    code: str | os.PathLike[str] | None = None,
+    best: str | None = None,
+    mode: str = "max",
+    strict: bool = False,
+    overwrite: bool = False,
+) -> Artifact:
+    """Convert a checkpoint, a trial or an experiment into an artifact. Nothing in the files is run.
+
+    Args:
+        checkpoint: A file, a folder, an archive or an fsspec URL.
+        output: The artifact's folder. By default it is named after the run, in the current folder.
+        policies: The policies to convert. By default, all.
+        spaces: For a checkpoint that records none: {"observation": space, "action": space}, or that by
+            policy id, or a JSON file with either. A space is in the spec's form, or Gymnasium's.
+        env: An environment or its id, in place of `spaces`.
+        settings: RLlib config that the files lack or get wrong, nested as RLlib nests it.
+        agents: The policy of each agent, where filters are kept by agent.
+        code: The file or module that defines a custom model.
+        best: Take the checkpoint with the best value of this Tune metric.
+        mode: Whether the best is the "max" or the "min".
+        strict: Refuse, in place of assuming what the files don't record.
+        overwrite: Replace an artifact at `output`.
+    """
+    hints = make_hints(policies=policies, spaces=spaces, env=env, settings=settings, agents=agents, code=code)
+    with fetched(checkpoint) as root:
+        if is_artifact(root):
+            raise Error("bad-argument", f"{checkpoint} is an artifact already. Load or serve it as it is.")
+        path = locate(root, best=best, mode=mode)
+        description = describe(read_checkpoint(path), hints)
+        _report_assumptions(description, strict)
+        target = Path(default_name(description.source) if output is None else output)
+        require_outside(path, target)
+        with staged(target, overwrite=overwrite) as stage:
+            draft = write_graphs(stage, description)
+            del description  # It holds the whole checkpoint, and probing needs the memory.
+            seal(stage, draft)
+    return Artifact(target)
+
+
+def make_hints(*, policies: Any, spaces: Any, env: Any, settings: Any, agents: Any, code: Any) -> Hints:
+    for name, value in (("settings", settings), ("agents", agents)):
+        if value is not None and not isinstance(value, Mapping):
+            raise Error("bad-argument", f"{name} must be a dict, not {brief(value)}.")
+    if spaces is not None and env is not None:
+        raise Error("bad-argument", "Give the spaces or an environment, not both.")
+    return Hints(
+        policies=[policies] if isinstance(policies, str) else [str(name) for name in policies or []],
+        spaces=spaces,
+        env=env,
+        settings=flatten_settings(settings or {}),
+        agents={str(agent): str(policy) for agent, policy in (agents or {}).items()},
+        code=code,
+    )
+
+
+def default_name(source: Source) -> str:
+    """Such as ppo-cartpole-v1. A checkpoint's own name, such as checkpoint_000012, says too little."""
+    env = (source.env or "policy").rpartition(".")[2]
+    return re.sub(r"[^a-z0-9]+", "-", f"{source.algorithm}-{env}".lower()).strip("-")
+
+
+def require_outside(checkpoint: Path, target: Path) -> None:
+    inner, outer = target.resolve(), checkpoint.resolve()
+    if inner.is_relative_to(outer) or outer.is_relative_to(inner):
+        raise Error(
+            "bad-argument",
+            f"The output {target} and the checkpoint {checkpoint} lie one inside the other, and a checkpoint is "
+            "never changed. Choose another output with -o.",
+        )
+
+
+def _report_assumptions(description: Description, strict: bool) -> None:
+    every = dict.fromkeys(item for policy in description.policies.values() for item in policy.assumptions)
+    lines = "".join(f"\n  {item.message} Settle it with {item.settle}" for item in every)
+    if every and strict:
+        raise Error("strict", f"The conversion would rest on assumptions:{lines}")
+    if every:
+        warnings.warn(f"{ASSUMPTION_WARNING} what the checkpoint does not record:{lines}", stacklevel=3)

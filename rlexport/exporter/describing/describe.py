@@ -1,0 +1,93 @@
+"""Describing a whole checkpoint: the chosen policies, or one error that covers them all."""
+
+import difflib
+import shlex
+import warnings
+from collections.abc import Iterable
+
+from rlexport.exporter.building.description import Description, PolicyDescription
+from rlexport.exporter.describing.context import Context, Hints
+from rlexport.exporter.describing.environments import shown_env
+from rlexport.exporter.describing.given_spaces import read_spaces
+from rlexport.exporter.describing.notes import combined
+from rlexport.exporter.describing.policy import describe_policy, framework, open_context
+from rlexport.exporter.describing.releases import DEFAULTS
+from rlexport.exporter.reading.checkpoint import Checkpoint
+from rlexport.formats.errors import Error, brief, listing
+from rlexport.formats.spec import Source
+
+
+def describe(checkpoint: Checkpoint, hints: Hints) -> Description:
+    require_policies(checkpoint, "--policy", hints.policies or [])
+    require_policies(checkpoint, "--agent", hints.agents.values())
+    if hints.spaces is not None:
+        require_policies(checkpoint, "--spaces", filter(None, read_spaces(hints.spaces)))
+    entries: dict[str, PolicyDescription] = {}
+    converted: list[Context] = []
+    refused: dict[str, Error] = {}
+    for policy_id in dict.fromkeys(hints.policies or checkpoint.policies):
+        try:
+            context = open_context(checkpoint, policy_id, hints)
+            described = describe_policy(context)
+            if twice := described.keys() & entries.keys():
+                raise Error(
+                    "bad-argument",
+                    f"{listing(twice)} would name two entries. Convert the policies one by one.",
+                )
+        except Error as error:
+            refused[policy_id] = error
+        else:
+            entries |= described
+            converted.append(context)
+    if refused:
+        raise _refusal(checkpoint, refused, [context.policy_id for context in converted])
+    if not converted:
+        raise Error("no-weights", "The checkpoint holds no policy.")
+    _check_settings(hints, converted)
+    source = Source(
+        checkpoint=checkpoint.path.resolve().name,
+        layout=checkpoint.layout,
+        algorithm="+".join(dict.fromkeys(context.settings.algorithm for context in converted)),
+        framework=framework(converted[0]),
+        ray_version=checkpoint.ray_version,
+        env=shown_env(hints.env if isinstance(hints.env, str) else checkpoint.env),
+        iteration=checkpoint.iteration,
+        ignored=dict(sorted(checkpoint.ignored.items())),
+    )
+    return Description(source, entries)
+
+
+def require_policies(checkpoint: Checkpoint, option: str, names: Iterable[str]) -> None:
+    if unknown := [name for name in names if name not in checkpoint.policies]:
+        raise Error(
+            "not-found",
+            f"{option} names {listing(unknown)}, and the checkpoint's policies are {listing(checkpoint.policies)}.",
+        )
+
+
+def _refusal(checkpoint: Checkpoint, refused: dict[str, Error], converted: list[str]) -> Error:
+    if len(checkpoint.policies) == 1:
+        return next(iter(refused.values()))
+    by_message: dict[str, list[str]] = {}
+    for policy_id, error in refused.items():
+        by_message.setdefault(error.message, []).append(policy_id)
+    lines = [f"{listing(names)}: {message}" for message, names in by_message.items()]
+    if converted:
+        lines.append("The others convert: " + " ".join(f"--policy {_argument(name)}" for name in converted))
+    return combined(list(refused.values()), "\n".join(lines))
+
+
+def _argument(text: str) -> str:
+    return shlex.quote(text) if text.isprintable() else brief(text)
+
+
+def _check_settings(hints: Hints, contexts: list[Context]) -> None:
+    """A misspelt setting would otherwise leave the default in force, in silence."""
+    asked = {"ray_version"}.union(*(context.settings.asked for context in contexts))
+    for key in hints.settings.keys() - asked:
+        if key in DEFAULTS or any(context.settings.is_recorded(key) for context in contexts):
+            continue
+        meant = [name for name in sorted(asked) if name.endswith(f".{key}")]
+        if meant := meant or difflib.get_close_matches(key, asked, 1, 0.85):
+            raise Error("bad-argument", f"There is no setting {brief(key)}. Did you mean {meant[0]}?")
+        warnings.warn(f"The setting {brief(key)} has no effect on this conversion.", stacklevel=2)

@@ -1,0 +1,1 @@
+"""RLlib's newer stack: RLModules between ConnectorV2 pipelines."""

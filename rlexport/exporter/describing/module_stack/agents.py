@@ -1,0 +1,100 @@
+"""Which agents a multi-agent RLModule serves. RLlib keeps that only as a pickled function."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from rlexport.exporter.describing.context import Context
+from rlexport.exporter.describing.module_stack.connectors import module_input
+from rlexport.exporter.describing.notes import Notes
+from rlexport.formats.errors import Error, brief, listing
+
+
+@dataclass(frozen=True)
+class Role:
+    """One entry of the artifact: a module behind one agent's connectors."""
+
+    name: str
+    agent: str | None = None
+    serves: tuple[str, ...] = ()  # Agents that it is known or assumed to be for.
+
+
+def roles(context: Context) -> list[Role]:
+    checkpoint, policy_id = context.checkpoint, context.policy_id
+    connectors = context.stored.observation_connectors or []
+    own_filters = {agent for connector in connectors for agent in connector.filters if agent is not None}
+    stated = [agent for agent, policy in context.hints.agents.items() if policy == policy_id]
+    if not checkpoint.agent_spaces and not own_filters:
+        return [Role(policy_id, serves=tuple(stated))]
+    every = list(checkpoint.agent_spaces or sorted(own_filters))
+    if unknown := [agent for agent in stated if agent not in every]:
+        raise Error(
+            "bad-argument",
+            f"--agent names {listing(unknown)}, and the checkpoint's agents are {listing(every)}.",
+        )
+    agents = stated or _guess(
+        context, [agent for agent in every if agent not in context.hints.agents], bool(own_filters)
+    )
+    if len(agents) > 1 and (own_filters or not _interchangeable(context, agents)):
+        return [Role(agent, agent, (agent,)) for agent in agents]
+    return [Role(policy_id, agents[0], tuple(agents) if stated or own_filters else ())]
+
+
+def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
+    policy_id, policies = context.policy_id, context.checkpoint.policies
+    fitting = [agent for agent in agents if _fits(context, agent)] or agents
+    if fitting and not has_filters and _interchangeable(context, fitting):
+        return fitting
+    rivals = [
+        dataclasses.replace(context, policy_id=name, stored=stored)
+        for name, stored in policies.items()
+        if name != policy_id
+    ]
+    only_here = [agent for agent in fitting if not any(_fits(rival, agent) for rival in rivals)]
+    if fitting and only_here == fitting:
+        return fitting
+    chosen = [
+        agent for agent in fitting if agent in only_here or _named_alike(agent, policy_id, list(policies))
+    ]
+    if not chosen:
+        raise Error(
+            "needs-settings",
+            f"The agents {listing(fitting)} differ in their filters or spaces, and nothing records which of them "
+            f"{brief(policy_id)} served. Say so with --agent AGENT=POLICY.",
+        )
+    context.notes.assume(
+        f"Nothing records which agents {brief(policy_id)} served. By their names, it is assumed to be {listing(chosen)}.",
+        " ".join(f"--agent {agent}={policy_id}" for agent in chosen),
+    )
+    return chosen
+
+
+def _named_alike(agent: str, policy_id: str, policies: list[str]) -> bool:
+    """The same name, one inside the other, or the same number; and no other policy as alike."""
+
+    def likeness(name: str) -> int:
+        digits = ["".join(filter(str.isdigit, text)) for text in (agent, name)]
+        return (
+            3
+            if agent == name
+            else 2
+            if name in agent or agent in name
+            else int(bool(digits[0]) and digits[0] == digits[1])
+        )
+
+    return likeness(policy_id) > max(likeness(name) for name in policies if name != policy_id)
+
+
+def _fits(context: Context, agent: str) -> bool:
+    spaces = context.checkpoint.agent_spaces.get(agent)
+    if spaces is None:
+        return True
+    try:
+        module_input(dataclasses.replace(context, notes=Notes()), spaces, agent, {})
+    except Error:
+        return False
+    return context.stored.model_action_space in (None, spaces[1])
+
+
+def _interchangeable(context: Context, agents: list[str]) -> bool:
+    spaces = [context.checkpoint.agent_spaces.get(agent) for agent in agents]
+    return all(pair == spaces[0] for pair in spaces)

@@ -1,0 +1,137 @@
+"""Describing one stored policy, from its spaces to its actions."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from rlexport.exporter.building.description import PolicyDescription
+from rlexport.exporter.describing.algorithms import FAMILIES, identify
+from rlexport.exporter.describing.context import Context, Hints, Network
+from rlexport.exporter.describing.custom_parts import refuse_custom_parts
+from rlexport.exporter.describing.dating import date
+from rlexport.exporter.describing.environments import SpacePair
+from rlexport.exporter.describing.features import numbers
+from rlexport.exporter.describing.finding_spaces import find_spaces
+from rlexport.exporter.describing.module_stack.agents import Role, roles
+from rlexport.exporter.describing.module_stack.connectors import module_input
+from rlexport.exporter.describing.module_stack.networks import module_network
+from rlexport.exporter.describing.nameless import Order, with_nameless
+from rlexport.exporter.describing.notes import Notes
+from rlexport.exporter.describing.policy_stack.atari import atari_wrappers, model_frames
+from rlexport.exporter.describing.policy_stack.inference import infer_settings
+from rlexport.exporter.describing.policy_stack.inputs import model_input
+from rlexport.exporter.describing.policy_stack.networks import policy_network
+from rlexport.exporter.describing.releases import NEWEST, parse_version
+from rlexport.exporter.describing.scaling import with_scaling
+from rlexport.exporter.describing.settings import Settings
+from rlexport.exporter.describing.weights import NamedWeights, Weights
+from rlexport.exporter.reading.checkpoint import Checkpoint
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import Wrapper
+
+_PPO_COEFFICIENTS = 2  # Ray 0.7's flat PPO vector ends with the KL and entropy coefficients.
+
+
+def open_context(checkpoint: Checkpoint, policy_id: str, hints: Hints) -> Context:
+    stored, notes = checkpoint.policies[policy_id], Notes()
+    release = date(checkpoint, stored, hints.settings.get("ray_version"))
+    if release.earliest[:2] > parse_version(NEWEST)[:2]:
+        notes.assume(
+            f"Ray {release} is newer than any that this rlexport knows. It is assumed to act as {NEWEST} does; "
+            "`rlexport verify --against` can check that.",
+            f"--set ray_version={NEWEST}",
+        )
+    config = stored.config if stored.model_config is None else {**stored.config, "model": stored.model_config}
+    complete = ("model.",) if stored.model_config is not None else ()
+    settings = Settings(hints.settings, config, ("",) if stored.config_kind else complete, release, notes)
+    return Context(checkpoint, policy_id, stored, hints, settings, notes)
+
+
+def describe_policy(context: Context) -> dict[str, PolicyDescription]:
+    """The artifact's entries for it: one, unless its agents have filters of their own."""
+    notes = context.notes
+    for problem in context.stored.problems:
+        notes.refuse(problem)
+    with notes.gathering():
+        context.settings.algorithm = identify(context)
+    with notes.gathering():
+        refuse_custom_parts(context)
+    found: list[tuple[Role, SpacePair]] = []
+    with notes.gathering():
+        for role in roles(context):
+            spaces = context.checkpoint.agent_spaces.get(role.agent) if role.agent is not None else None
+            found.append((role, spaces or find_spaces(context)))
+    notes.raise_refusals()
+    return {role.name: _describe(context, role, spaces) for role, spaces in found}
+
+
+def framework(context: Context) -> str:
+    weights, stated = context.stored.weights, context.settings.get("framework", None)
+    if isinstance(weights, dict):
+        return "tf" if any("/" in str(name) for name in weights) else "torch"
+    if isinstance(weights, list):
+        return "tf2"
+    if context.settings.get("use_pytorch", None) is True:
+        return "torch"
+    if stated is None and FAMILIES[context.settings.algorithm] == "evolution":
+        stated = context.settings.get("framework", "tf", traceless=True)
+    return {"tfe": "tf2", "tf2": "tf2", "torch": "torch"}.get(str(stated), "tf")
+
+
+def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescription:
+    (observation_space, action_space), stored = spaces, context.stored
+    training: dict[str, Array] = {}
+    wrappers: list[Wrapper] = []
+    if context.checkpoint.layout == "rlmodule":
+        features = module_input(context, spaces, role.agent, training)
+    else:
+        if not context.settings.recorded and isinstance(stored.weights, dict):
+            is_torch, family = framework(context) == "torch", FAMILIES[context.settings.algorithm]
+            context.settings.inferred = infer_settings(stored.weights, is_torch, family, action_space)
+        observation_space, wrappers = atari_wrappers(context, observation_space)
+        inputs = model_input(context, observation_space, bool(wrappers), training)
+        inputs = dataclasses.replace(inputs, frames=model_frames(context, bool(wrappers)))
+        features = inputs.parts if inputs.whole is None else numbers(inputs.whole)
+
+    def build(weights: Weights) -> Network:
+        if stored.module_class or context.checkpoint.layout == "rlmodule":
+            return module_network(context, weights, features, action_space)
+        return policy_network(context, weights, inputs, action_space)
+
+    network = _with_weights(context, build, training)
+    rule = with_scaling(context, network.rule, action_space)
+    if rule.distribution != "deterministic" and not context.settings.rule("can_stop_exploring"):
+        context.notes.deviate(
+            "This Ray always samples its actions. Here, unless you explore, it is the likeliest."
+        )
+    return PolicyDescription(
+        observation_space,
+        action_space,
+        network.dist_inputs,
+        network.value,
+        rule,
+        training,
+        role.serves,
+        wrappers,
+        context.notes.assumptions,
+        context.notes.deviations,
+    )
+
+
+def _with_weights(
+    context: Context, build: Callable[[Weights], Network], training: dict[str, Array]
+) -> Network:
+    stored, kind = context.stored.weights, framework(context)
+    if stored is None:
+        raise Error("no-weights", "The checkpoint holds no weights for this policy.")
+    if isinstance(stored, dict):
+        weights = NamedWeights(stored, kind == "torch")
+        network = build(weights)
+        weights.finish()
+        training |= weights.training
+        return network
+    orders: dict[str, Order] = {"tf": "created", "tf2": "keras", "torch": "sorted"}
+    spare = _PPO_COEFFICIENTS if isinstance(stored, np.ndarray) and context.settings.algorithm == "PPO" else 0
+    return with_nameless(stored, orders[kind], spare, build)

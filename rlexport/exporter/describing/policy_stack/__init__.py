@@ -1,0 +1,1 @@
+"""RLlib's older stack: Policy classes around ModelV2 networks."""

@@ -1,0 +1,85 @@
+"""The attention wrapper (GTrXL)."""
+
+from rlexport.exporter.building.attention import Gate, Unit, gtrxl_unit
+from rlexport.exporter.building.layers import scalar
+from rlexport.exporter.building.nodes import Node, concat, flatten
+from rlexport.exporter.building.recurrent import window
+from rlexport.exporter.describing.policy_stack.lstm import previous_actions
+from rlexport.exporter.describing.policy_stack.model import Model, Output
+from rlexport.exporter.describing.weights import Slot
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Array, MultiDiscrete, Space
+
+_UNNAMED = r".*/Variable(_\d+)?"
+_DENSE = "dense|time_distributed"
+_NORM = "layer_normalization"
+
+
+def attention_wrapper(
+    model: Model, features: Node, reward: Node, action_space: Space, outputs: int
+) -> Output:
+    inputs = [features]
+    if count := model.size("attention_use_n_prev_actions", least=0):
+        if isinstance(action_space, MultiDiscrete) and not model.context.settings.flag(
+            "_disable_action_flattening", False
+        ):
+            raise Error(
+                "unsupported",
+                "Attention over previous MultiDiscrete actions is not supported: RLlib mixes them up.",
+            )
+        inputs.append(previous_actions(action_space, count))
+    if count := model.size("attention_use_n_prev_rewards", least=0):
+        inputs.append(flatten(window(reward, "previous_rewards", count)))
+    width = model.size("attention_dim")
+    x = model.dense(concat(inputs), "actor.gtrxl.input", r"gtrxl\.linear_layer", _DENSE, width)
+    memory = model.size("attention_memory_inference", traceless=True)
+    for at in range(model.size("attention_num_transformer_units")):
+        x = gtrxl_unit(x, f"actor.gtrxl.{at}", _unit(model, at, width), memory)
+    model.weights.explain(r".*\._rel_pos_embedding\.inverse_freq", "$^")
+    result = model.dense(x, "actor.head.0", "_logits_branch", _DENSE, outputs)
+    with model.weights.dead(not model.has_value):
+        value = model.dense(x, "critic.head.0", "_value_branch", _DENSE, 1)
+    return Output(result, scalar(value) if model.has_value else None)
+
+
+def _unit(model: Model, at: int, width: int) -> Unit:
+    weights, heads, head_width = (
+        model.weights,
+        model.size("attention_num_heads"),
+        model.size("attention_head_dim"),
+    )
+    attention, mlp = (rf"{model.prefix}gtrxl\.attention_layers\.{2 * at + step}\." for step in (0, 1))
+    hidden = model.size("attention_position_wise_mlp_dim")
+
+    def kernel(torch: str, *shape: int) -> Array:
+        return weights.layer(rf"{attention}_layer\.{torch}", _DENSE, *shape, bias=False)[0]
+
+    def gate(block: str) -> Gate:
+        kernels = [
+            weights.take(Slot(rf"{block}_fan_in_layer\._{side}_{part}", _UNNAMED, (width, width), "both"))
+            for side in "wu"
+            for part in "rzh"
+        ]
+        return Gate(
+            kernels[:3],
+            kernels[3:],
+            weights.take(Slot(rf"{block}_fan_in_layer\._bias_z", _UNNAMED, (width,))),
+        )
+
+    # Arguments are evaluated in the order in which TensorFlow lists the tensors.
+    return Unit(
+        content_bias=weights.take(Slot(rf"{attention}_layer\._uvar", _UNNAMED, (heads, head_width))),
+        position_bias=weights.take(Slot(rf"{attention}_layer\._vvar", _UNNAMED, (heads, head_width))),
+        qkv=kernel("_qkv_layer", 3 * heads * head_width, width),
+        projection=kernel("_linear_layer", width, heads * head_width),
+        position_kernel=kernel("_pos_proj", heads * head_width, width),
+        attention_norm=weights.norm(rf"{attention}_layer\._input_layernorm", _NORM, width),
+        attention_gate=gate(attention),
+        mlp_norm=weights.norm(rf"{mlp}_layer\.0", _NORM, width),
+        mlp=[
+            weights.layer(rf"{mlp}_layer\.1", _DENSE, hidden, width, bias=not weights.is_torch),
+            weights.layer(rf"{mlp}_layer\.2", _DENSE, width, hidden, bias=not weights.is_torch),
+        ],
+        mlp_gate=gate(mlp),
+        epsilon=weights.norm_epsilon,
+    )

@@ -1,0 +1,94 @@
+"""Which built-in ModelV2 RLlib picks for an observation."""
+
+from dataclasses import replace
+
+from rlexport.exporter.building.layers import channels_first, scalar
+from rlexport.exporter.building.nodes import cast
+from rlexport.exporter.building.recurrent import window
+from rlexport.exporter.describing.features import members
+from rlexport.exporter.describing.policy_stack.attention import attention_wrapper
+from rlexport.exporter.describing.policy_stack.complex_input import complex_input
+from rlexport.exporter.describing.policy_stack.fully_connected import fully_connected
+from rlexport.exporter.describing.policy_stack.inputs import ModelInput
+from rlexport.exporter.describing.policy_stack.lstm import lstm_wrapper
+from rlexport.exporter.describing.policy_stack.model import Model, Output
+from rlexport.exporter.describing.policy_stack.vision import vision
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves
+
+
+def build_model(model: Model, inputs: ModelInput, action_space: Space, outputs: int | None) -> Output:
+    if model.flag("_use_default_native_models"):
+        raise Error(
+            "unsupported", "model._use_default_native_models, RLlib's plain Keras models, is not supported."
+        )
+    wrapper = (
+        lstm_wrapper if model.flag("use_lstm") else attention_wrapper if model.flag("use_attention") else None
+    )
+    if not wrapper:
+        return _base(model, inputs, outputs)
+    if not outputs:
+        raise Error("unsupported", "A recurrent state preprocessor is not supported.")
+    if (
+        wrapper is lstm_wrapper
+        and not model.weights.is_torch
+        and not model.context.settings.rule("keras_lstm")
+    ):
+        return _wrapped_model_v1(model, inputs, action_space, outputs)
+    features = _base(replace(model, has_value=False), inputs, None).result
+    return wrapper(model, features, inputs.reward, action_space, outputs)
+
+
+def _wrapped_model_v1(model: Model, inputs: ModelInput, action_space: Space, outputs: int) -> Output:
+    """A ModelV1 keeps no dead value branch, and a separate one is a whole network without the LSTM."""
+    if (
+        inputs.whole is None
+        or len(inputs.whole.shape) > 2
+        or model.flag("no_final_linear")
+        or model.flag("free_log_std")
+    ):
+        raise Error(
+            "unsupported", "Before Ray 0.8.6, TensorFlow's LSTM is supported only over a plain dense network."
+        )
+    function, widths = model.activation("fcnet_activation"), model.sizes("fcnet_hiddens")
+    features = critic = cast(inputs.whole)
+    for at, width in enumerate(widths):
+        features = model.dense(features, f"actor.encoder.{at}", "", f"fc{at + 1}", width, function)
+    with model.weights.dead():
+        model.dense(features, "", "", "fc_out", outputs)
+    separate = model.has_value and not model.shares_layers()
+    output = lstm_wrapper(
+        replace(model, has_value=model.has_value and not separate),
+        features,
+        inputs.reward,
+        action_space,
+        outputs,
+    )
+    if not separate:
+        return output
+    for at, width in enumerate(widths):
+        critic = model.dense(critic, f"critic.encoder.{at}", "", f"fc{at + 1}", width, function)
+    return Output(output.result, scalar(model.dense(critic, "critic.head.0", "", "fc_out", 1)))
+
+
+def _base(model: Model, inputs: ModelInput, outputs: int | None) -> Output:
+    whole = inputs.whole
+    if whole is not None and inputs.frames:
+        return vision(model, window(cast(whole), "frames", inputs.frames), outputs)
+    if whole is not None and len(whole.shape) == 3 and isinstance(members(inputs.parts)[0].leaf, Box):
+        return vision(model, channels_first(whole), outputs)
+    if whole is None or _is_complex(model, inputs):
+        return complex_input(model, inputs, outputs)
+    return fully_connected(model, whole, outputs)
+
+
+def _is_complex(model: Model, inputs: ModelInput) -> bool:
+    space, parts = inputs.space, members(inputs.parts)
+    if isinstance(space, Dict | Tuple):
+        grids = [path for path, leaf in leaves(space) if isinstance(leaf, Box) and len(leaf.shape) >= 2]
+        rule = model.context.settings.rule("complex_input") if grids else "never"
+        if rule == "tuples":
+            return isinstance(space, Tuple) and any(len(path) == 1 for path in grids)
+        return bool(rule != "never")
+    is_vector = isinstance(parts[0].leaf, Box) and len(parts[0].node.shape) == 1
+    return not is_vector and model.context.settings.rule("complex_input") == "all but vectors"

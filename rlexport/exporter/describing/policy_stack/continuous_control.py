@@ -1,0 +1,116 @@
+"""SAC, CQL, DDPG and TD3, of which only the actor acts."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rlexport.exporter.building.actions import ActionRule
+from rlexport.exporter.building.layers import layer_norm
+from rlexport.exporter.building.nodes import Node, apply, cast, flatten, weight
+from rlexport.exporter.describing.context import Network
+from rlexport.exporter.describing.policy_stack.catalog import build_model
+from rlexport.exporter.describing.policy_stack.exploration import adds_layer_norm
+from rlexport.exporter.describing.policy_stack.inputs import ModelInput
+from rlexport.exporter.describing.policy_stack.model import Model
+from rlexport.exporter.describing.releases import DEFAULTS, SAC_ACTOR_DEFAULTS
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Box, Discrete, Space
+
+_PREPROCESSOR_WIDTH = 256
+
+
+def sac(model: Model, inputs: ModelInput, space: Space) -> Network:
+    settings = model.context.settings
+    if not isinstance(space, Box | Discrete):
+        raise Error(
+            "mismatch", f"SAC needs a Box or Discrete action space, not {space}. Check --spaces or --env."
+        )
+    squashed = isinstance(space, Box) and settings.flag("normalize_actions", traceless=True)
+    if squashed and settings.flag("_use_beta_distribution"):
+        raise Error("unsupported", "SAC's Beta distribution (_use_beta_distribution) is not supported.")
+    rule = ActionRule("squashed-gaussian" if squashed else "gaussian")
+    kind = settings.rule("sac_actor")
+    if kind is None:
+        raise Error("unsupported", "SAC is supported from Ray 0.8.3 on.")
+    if kind == "model":
+        options = [key.removeprefix("model.") for key in DEFAULTS if key.startswith("model.")]
+        inherited = (
+            {option: model.get(option) for option in options}
+            if settings.rule("sac_actor_inherits_model")
+            else {}
+        )
+        actor = replace(
+            model, section="policy_model", defaults=inherited | SAC_ACTOR_DEFAULTS, prefix=r"action_model\."
+        )
+        result = build_model(actor, inputs, space, rule.width(space)).result
+    else:
+        result = _layered_sac_actor(model, inputs, space, rule.width(space), early=kind == "early layers")
+    model.weights.explain(r"(twin_)?q_net\..*|log_alpha|target_entropy", ".*", keep=True)
+    return Network(result, rule=rule)
+
+
+def _layered_sac_actor(model: Model, inputs: ModelInput, space: Space, outputs: int, *, early: bool) -> Node:
+    settings = model.context.settings
+    if settings.flag("use_state_preprocessor"):
+        x = build_model(
+            model.forcing(no_final_linear=True) if early else model, inputs, space, _PREPROCESSOR_WIDTH
+        ).result
+    else:
+        x = (
+            _flat(inputs)
+            if early
+            else build_model(model.forcing(fcnet_hiddens=[]), inputs, space, None).result
+        )
+    sizes, function = (
+        ("hidden_layer_sizes", "hidden_activation") if early else ("fcnet_hiddens", "fcnet_activation")
+    )
+    widths = settings.sizes(f"policy_model.{sizes}", SAC_ACTOR_DEFAULTS["fcnet_hiddens"])
+    for at, width in enumerate(widths):
+        names = f"actor.head.{at + 1}", rf"action_model\.action_{at}", f"action_{at + 1}"
+        x = model.dense(x, *names, width, model.context.activation(f"policy_model.{function}", "relu"))
+    return model.dense(x, f"actor.head.{len(widths) + 1}", r"action_model\.action_out", "action_out", outputs)
+
+
+def ddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
+    context, settings, weights = model.context, model.context.settings, model.weights
+    if not (isinstance(space, Box) and space.is_float and len(space.shape) == 1):
+        raise Error("mismatch", f"DDPG needs a flat Box action space, not {space}. Check --spaces or --env.")
+    legacy = not settings.rule("ddpg_model_v2")
+    if not settings.flag("use_state_preprocessor"):
+        x = _flat(inputs)
+    elif legacy:
+        raise Error("unsupported", "DDPG's use_state_preprocessor is supported from Ray 0.8.5 on.")
+    else:
+        x = build_model(model.forcing(no_final_linear=True), inputs, space, _PREPROCESSOR_WIDTH).result
+    widths = settings.sizes("actor_hiddens")
+    for at, width in enumerate(widths):
+        names = (
+            f"actor.head.{at}",
+            rf"policy_model\.action_{at}",
+            "policy/dense" if legacy else f"actor_hidden_{at}",
+        )
+        x = model.dense(x, *names, width, context.activation("actor_hidden_activation"))
+        if adds_layer_norm(context):
+            scale, bias = weights.norm(rf"policy_model\.LayerNorm_A_{at}", f"LayerNorm_{at}", width)
+            x = layer_norm(x, f"actor.head.{at}.norm", scale, bias, weights.norm_epsilon)
+    if widths or weights.is_torch or legacy:
+        names = (
+            f"actor.head.{len(widths)}",
+            r"policy_model\.action_out",
+            "policy/dense" if legacy else "actor_out",
+        )
+        x = model.dense(x, *names, space.shape[0])
+    low, high = (bound.astype(space.dtype) for bound in space.bounds())
+    if np.isfinite(high - low).any():
+        x = apply("Sigmoid", x * 2) * weight("actor.squash.range", high - low) + weight(
+            "actor.squash.low", low
+        )
+    weights.explain(r"policy_model\.action_out_squashed\..*|low_action|action_range", "$^")
+    weights.explain(r"(twin_)?q_model\..*", ".*", keep=True)
+    return Network(x, rule=ActionRule("deterministic"))
+
+
+def _flat(inputs: ModelInput) -> Node:
+    if inputs.whole is None:
+        raise Error("unsupported", f"This algorithm can't take {inputs.space} with the preprocessor off.")
+    return flatten(cast(inputs.whole))

@@ -1,0 +1,154 @@
+"""From the environment's observation to a ModelV2's input: preprocessor, then filter."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlexport.exporter.building.nodes import Node, apply, cast, clip, concat, flatten, literal, reshape
+from rlexport.exporter.building.recurrent import previous_reward
+from rlexport.exporter.describing.algorithms import FAMILIES
+from rlexport.exporter.describing.context import Context
+from rlexport.exporter.describing.features import (
+    Feature,
+    Features,
+    encoded,
+    map_features,
+    members,
+    numbers,
+    observed,
+)
+from rlexport.exporter.describing.filters import apply_filter
+from rlexport.exporter.describing.settings import invalid
+from rlexport.exporter.reading.checkpoint import Filter
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete, Space
+
+CONNECTORS = {
+    "ClipRewardAgentConnector", "ObsPreprocessorConnector", "MeanStdObservationFilterAgentConnector",
+    "ConcurrentMeanStdObservationFilterAgentConnector", "StateBufferConnector", "ViewRequirementAgentConnector",
+    "ConvertToNumpyConnector", "NormalizeActionsConnector", "ClipActionsConnector", "ImmutableActionsConnector",
+}  # fmt: skip
+_RAM, _SCREEN = (128,), (210, 160, 3)
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    space: Space  # The environment's.
+    parts: Features  # What a model finds under "obs": nested again, if the preprocessor flattened it.
+    whole: Node | None  # As one tensor. None for a nested or discrete observation with the preprocessor off.
+    reward: Node
+    frames: int = 0  # How many frames the model stacks itself.
+
+
+def model_input(context: Context, space: Space, wrapped: bool, training: dict[str, Array]) -> ModelInput:
+    """`wrapped`: whether RLlib's Atari wrappers take the preprocessor's place."""
+    parts, stored_filter = observed(space), _filter(context)
+    preprocesses = not wrapped and _preprocesses(context)
+    if preprocesses:
+        parts = map_features(parts, lambda feature: _preprocess(context, feature))
+    if isinstance(parts, Feature) or not preprocesses:
+        if stored_filter:
+            parts = apply_filter(parts, stored_filter, context.settings, training)
+        plain = isinstance(parts, Feature) and (
+            preprocesses or not isinstance(parts.leaf, Discrete | MultiDiscrete)
+        )
+        return ModelInput(space, parts, members(parts)[0].node if plain else None, _reward(context))
+
+    wide = stored_filter and any(member.node.dtype == "float64" for member in members(parts))
+    dtype = context.settings.rule("flat_observation_dtype") if wide else "float32"
+    whole = concat(flatten(cast(member.node, dtype)) for member in _in_observed_order(context, parts))
+    if stored_filter:
+        whole = members(apply_filter(numbers(whole), stored_filter, context.settings, training))[0].node
+    pieces = _pieces(whole, members(parts, sort=False))
+    return ModelInput(space, map_features(parts, lambda _: next(pieces)), whole, _reward(context))
+
+
+def _preprocesses(context: Context) -> bool:
+    settings, connectors = context.settings, context.stored.observation_connectors
+    if connectors is not None:
+        return any(connector.name == "ObsPreprocessorConnector" for connector in connectors)
+    if FAMILIES[settings.algorithm] == "evolution":
+        return True
+    if settings.get("preprocessor_pref") is None and settings.rule("no_preference_disables_preprocessor"):
+        return False
+    return not settings.flag("_disable_preprocessor_api")
+
+
+def _preprocess(context: Context, feature: Feature) -> Feature:
+    """RLlib chooses by shape alone, whatever the environment."""
+    settings, leaf = context.settings, feature.leaf
+    if isinstance(leaf, Discrete):
+        return numbers(
+            encoded(feature, respects_start=not leaf.start or settings.rule("one_hot_respects_start"))
+        )
+    if isinstance(leaf, MultiDiscrete) and settings.rule("one_hot_multi_discrete"):
+        return numbers(encoded(feature))
+    if leaf.shape == _SCREEN:
+        raise Error(
+            "unsupported",
+            f"RLlib resized the {_SCREEN} observation with OpenCV or with scikit-image (GenericPixelPreprocessor). "
+            "The two give very different inputs, and the checkpoint does not say which it was.",
+        )
+    if leaf.shape == _RAM:
+        values = cast(feature.node)
+        if isinstance(leaf, Box) and leaf.dtype == "uint8" and settings.rule("ram_subtraction_wraps"):
+            return numbers(apply("Mod", values + 128, literal(256, "float32"), fmod=1) / 128)
+        return numbers((values - 128) / 128)
+    if isinstance(leaf, MultiDiscrete):
+        return Feature(feature.node, Box(leaf.shape, "int64"))
+    return feature
+
+
+def _in_observed_order(context: Context, parts: Features) -> list[Feature]:
+    """RLlib sorts a plain dict's keys, and keeps an OrderedDict's. Nothing records which the env returned."""
+    own, ordered = members(parts, sort=False), members(parts)
+    if own == ordered:
+        return own
+    stated = context.settings.get("dict_order", None)
+    if stated not in (None, "sorted", "space"):
+        raise invalid("dict_order", stated, "sorted or space")
+    # Each slot's preprocessor checks the shape, so sorted keys that don't fit the slots would have raised.
+    fits = all(slot.node.shape == item.node.shape for slot, item in zip(own, ordered, strict=True))
+    if stated is None and fits:
+        context.notes.assume(
+            "The observation's keys are not sorted, and RLlib flattened them as the environment returned them. "
+            "A plain dict is assumed, which RLlib sorts. If it returned an OrderedDict, use dict_order=space.",
+            "--set dict_order=sorted",
+        )
+    return ordered if stated == "sorted" or (stated is None and fits) else own
+
+
+def _pieces(whole: Node, slots: list[Feature]) -> Iterator[Feature]:
+    start = 0
+    for slot in slots:
+        yield dataclasses.replace(slot, node=reshape(whole[start : start + slot.node.size], *slot.node.shape))
+        start += slot.node.size
+
+
+def _filter(context: Context) -> Filter | None:
+    stored = context.stored
+    if stored.observation_connectors is not None:
+        return next(
+            (item.filters[None] for item in stored.observation_connectors if None in item.filters), None
+        )
+    if not stored.filter and context.settings.stated("observation_filter") in (
+        "MeanStdFilter",
+        "ConcurrentMeanStdFilter",
+    ):
+        raise Error(
+            "unsupported",
+            "The policy was trained behind a MeanStdFilter, whose statistics are not in these files. "
+            "Convert the whole checkpoint, with its algorithm_state.pkl.",
+        )
+    return stored.filter
+
+
+def _reward(context: Context) -> Node:
+    """Only a connector clips what the model sees. Without one, clipping comes after the episode."""
+    reward = previous_reward()
+    for connector in context.stored.observation_connectors or []:
+        if connector.name == "ClipRewardAgentConnector" and connector.arguments.get("sign"):
+            reward = apply("Sign", reward)
+        elif connector.name == "ClipRewardAgentConnector" and (limit := connector.arguments.get("limit")):
+            reward = clip(reward, -float(limit), float(limit))
+    return reward

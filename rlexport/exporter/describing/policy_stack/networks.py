@@ -1,0 +1,67 @@
+"""Each family of algorithms on the Policy stack."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from rlexport.exporter.building.actions import ActionRule
+from rlexport.exporter.describing.algorithms import FAMILIES, Family
+from rlexport.exporter.describing.context import Context, Network
+from rlexport.exporter.describing.policy_stack.catalog import build_model
+from rlexport.exporter.describing.policy_stack.continuous_control import ddpg, sac
+from rlexport.exporter.describing.policy_stack.exploration import explain_exploration
+from rlexport.exporter.describing.policy_stack.inputs import ModelInput
+from rlexport.exporter.describing.policy_stack.model import Model
+from rlexport.exporter.describing.policy_stack.q_learning import dqn, simple_q
+from rlexport.exporter.describing.weights import Weights
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Box, Space, leaves
+
+
+def _policy_gradient(model: Model, inputs: ModelInput, space: Space) -> Network:
+    output = build_model(model, inputs, space, ActionRule().width(space))
+    return Network(output.result, output.value)
+
+
+def _actor_critic(model: Model, inputs: ModelInput, space: Space) -> Network:
+    network = _policy_gradient(replace(model, has_value=True), inputs, space)
+    if model.context.settings.algorithm == "APPO":
+        model.weights.explain("$^", ".*", keep=True)  # The target network.
+    return network
+
+
+def _evolution(model: Model, inputs: ModelInput, space: Space) -> Network:
+    if not all(isinstance(leaf, Box) and leaf.is_float for _, leaf in leaves(space)):
+        model.context.notes.deviate(
+            "RLlib samples this algorithm's discrete actions even in evaluation. Here it is the likeliest."
+        )
+    rule = ActionRule("deterministic")
+    if not isinstance(space, Box) and any(
+        isinstance(leaf, Box) and leaf.is_float for _, leaf in leaves(space)
+    ):
+        model.context.notes.deviate(
+            "RLlib samples a Gaussian for each Box inside a nested action. Here it is the mean."
+        )
+        rule = ActionRule()
+    return Network(build_model(model, inputs, space, rule.width(space)).result, rule=rule)
+
+
+_NETWORKS: dict[Family, Callable[[Model, ModelInput, Space], Network]] = {
+    "actor-critic": _actor_critic,
+    "policy-gradient": _policy_gradient,
+    "dqn": dqn,
+    "simple-q": simple_q,
+    "sac": sac,
+    "ddpg": ddpg,
+    "evolution": _evolution,
+}
+
+
+def policy_network(context: Context, weights: Weights, inputs: ModelInput, space: Space) -> Network:
+    algorithm = context.settings.algorithm
+    if FAMILIES[algorithm] not in _NETWORKS:
+        raise Error("unsupported", f"{algorithm} is not supported in a Policy checkpoint.")
+    network = _NETWORKS[FAMILIES[algorithm]](Model(context, weights), inputs, space)
+    # Value layers that nothing reads: under a wrapper, in a member's network, or in an algorithm with no value.
+    weights.explain(r"(.*\.)?(_value_branch(_separate)?|value_layer)\..*", "$^")
+    explain_exploration(context, weights)
+    return network

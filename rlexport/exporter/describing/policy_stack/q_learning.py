@@ -1,0 +1,89 @@
+"""DQN and its variants, and SimpleQ."""
+
+from rlexport.exporter.building.layers import dense, layer_norm
+from rlexport.exporter.building.nodes import Node
+from rlexport.exporter.describing.context import Network
+from rlexport.exporter.describing.policy_stack.catalog import build_model
+from rlexport.exporter.describing.policy_stack.exploration import adds_layer_norm
+from rlexport.exporter.describing.policy_stack.inputs import ModelInput
+from rlexport.exporter.describing.policy_stack.model import Model
+from rlexport.exporter.describing.q_values import GREEDY, action_count, q_network
+from rlexport.exporter.describing.weights import Slot, kernel_name
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Array, Space
+
+_DEFAULT_WIDTH = 256
+
+
+def simple_q(model: Model, inputs: ModelInput, space: Space) -> Network:
+    if model.context.settings.rule("simple_q_has_head"):
+        raise Error("unsupported", "SimpleQ is supported from Ray 0.8.5 on.")
+    scores = build_model(model, inputs, space, action_count(space)).result
+    model.weights.explain("$^", ".*", keep=True)  # The target network.
+    return Network(scores, rule=GREEDY)
+
+
+def dqn(model: Model, inputs: ModelInput, space: Space) -> Network:
+    settings, weights = model.context.settings, model.weights
+    actions, hiddens, atoms = action_count(space), settings.sizes("hiddens"), settings.size("num_atoms")
+    noisy, dueling = settings.flag("noisy"), settings.flag("dueling")
+    if noisy:
+        model.context.notes.deviate(
+            "RLlib draws new noise for the noisy layers even with exploration off. Here it is zero."
+        )
+    width = ([_DEFAULT_WIDTH, *model.sizes("fcnet_hiddens")])[-1] if hiddens else actions
+    features = build_model(
+        model.forcing(no_final_linear=True) if hiddens else model, inputs, space, width
+    ).result
+
+    heads = weights.mark()
+    if weights.shape_of(kernel_name(r"advantage_module\.Q")):  # The first torch DQN, without dueling.
+        return Network(model.dense(features, "advantage.0", r"advantage_module\.Q", "", actions), rule=GREEDY)
+    advantages = _hidden_layers(model, features, "A", hiddens, noisy)
+    if noisy or hiddens or weights.shape_of(kernel_name(r"advantage_module\.A")):
+        names = f"advantage.{len(hiddens)}", r"advantage_module\.A", "output" if noisy else "dense"
+        advantages = _layer(model, advantages, *names, actions * atoms, "linear", noisy)
+    state_value = None
+    if dueling:
+        state_value = _hidden_layers(model, features, "V", hiddens, noisy)
+        names = f"state_value.{len(hiddens)}", r"value_module\.V", "dueling_output" if noisy else "dense"
+        if weights.is_torch and not settings.rule("torch_dqn_state_value_follows_options"):
+            state_value = _layer(model, state_value, *names, 1, "linear", False)
+        elif noisy or hiddens or not weights.is_torch:
+            state_value = _layer(model, state_value, *names, atoms, "linear", noisy)
+    weights.heads_first(heads)
+    weights.explain("$^", ".*", keep=True)  # The target network.
+    low, high = (settings.number(key, traceless=atoms > 1) for key in ("v_min", "v_max"))
+    return q_network(advantages, state_value, actions, (low, high, atoms))
+
+
+def _hidden_layers(model: Model, x: Node, side: str, widths: list[int], noisy: bool) -> Node:
+    name, module = ("advantage", "advantage_module") if side == "A" else ("state_value", "value_module")
+    normed = not noisy and adds_layer_norm(model.context)
+    for at, width in enumerate(widths):
+        named = f"hidden_{at}" if side == "A" else f"dueling_hidden_{at}"
+        tensorflow = named if noisy or (side == "A" and not normed) else "dense"
+        x = _layer(
+            model, x, f"{name}.{at}", rf"{module}\.dueling_{side}_{at}", tensorflow, width, "relu", noisy
+        )
+        if normed:
+            scale, bias = model.weights.norm(
+                rf"{module}\.LayerNorm_{side}_{at}", "layer_normalization", width
+            )
+            x = layer_norm(x, f"{name}.{at}.norm", scale, bias, model.weights.norm_epsilon)
+    return x
+
+
+def _layer(
+    model: Model, x: Node, name: str, torch: str, tensorflow: str, width: int, function: str, noisy: bool
+) -> Node:
+    if not noisy:
+        return model.dense(x, name, torch, tensorflow, width, function)
+
+    def take(torch_part: str, tf_part: str, *shape: int) -> Array:
+        names = rf"{torch}\.{torch_part}", rf"(.*/)?{tensorflow}_{tf_part}(_\d+)?"
+        return model.weights.take(Slot(*names, shape, "both" if len(shape) == 2 else "neither"))
+
+    take("sigma_w", "sigma_w", width, x.size)
+    take("sigma_b", "sigma_b", width)
+    return dense(x, name, take("w", "fc_w", width, x.size), take("b", "fc_b", width), function)

@@ -1,0 +1,190 @@
+"""How Ray releases differ, as data. Each entry maps the release that brought a value to that value."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from rlexport.formats.errors import Error, brief
+
+Version: TypeAlias = tuple[int, ...]
+OLDEST, NEWEST = "0.7", "2.61"
+
+
+class Since(dict[str, Any]):
+    """A value that changed over the releases."""
+
+
+RULES = {
+    # Observations on the Policy stack.
+    "one_hot_multi_discrete": Since({"0": False, "1.2": True}),
+    "one_hot_respects_start": Since({"0": False, "2.1": True}),
+    "ram_subtraction_wraps": Since({"0": True, "1.3": False}),
+    "flat_observation_dtype": Since({"0": "float64", "1.2": "float32"}),
+    "no_preference_disables_preprocessor": Since({"0": False, "1.7": True, "1.8": False, "2.1": True}),
+    "model_stacks_frames": Since({"0": False, "1.2": True, "1.7": False}),
+    "atari_skips_frames": Since({"0": True, "2.3": False}),
+    # MeanStdFilter, on both stacks.
+    "filter_epsilon": Since({"0": 1e-8, "1.10": 1e-6}),
+    "filter_keeps_dtype": Since({"0": False, "1.10": True}),
+    "filter_variance_dtype": Since({"0": "float64", "2.10": "float32"}),
+    "filter_starts_with_squared_mean": Since({"0": True, "2.48": False}),
+    # Actions.
+    "can_stop_exploring": Since({"0": False, "0.8.2": True}),
+    "normalizer": Since({"0": None, "0.8.1": "env wrapper", "1.5": "sampler"}),
+    "unsquash_skips_unbounded": Since({"0": False, "1.11": True}),
+    "unsquash_shifts_integers": Since({"0": False, "1.13": True}),
+    # ModelV2.
+    "keras_models": Since({"0": False, "0.7.4": True}),
+    "keras_lstm": Since({"0": False, "0.8.6": True}),
+    "free_log_std_in_model_v2": Since({"0": False, "0.8.6": True}),
+    "torch_models_are_configurable": Since({"0": False, "0.8.6": True}),
+    "torch_vision_value_activation": Since({"0": "relu", "1.0": "linear"}),
+    "post_fcnet": Since({"0": False, "1.3": True}),
+    "lstm_one_hot_action": Since({"0": False, "1.1": True}),
+    "complex_input": Since({"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"}),
+    "complex_input_has_subnetworks": Since({"0": False, "1.10": True}),
+    "torch_saves_subnetworks": Since({"0": False, "2.1": True}),
+    "simple_q_has_head": Since({"0": True, "0.8.5": False}),
+    "torch_dqn_state_value_follows_options": Since({"0": False, "1.6": True}),
+    "sac_actor": Since({"0": None, "0.8.3": "early layers", "0.8.5": "layers", "1.3": "model"}),
+    "sac_actor_inherits_model": Since({"0": False, "2.4": True}),
+    "ddpg_model_v2": Since({"0": False, "0.8.5": True}),
+    # RLModules.
+    "module_head_prefix": Since({"0": "post_fcnet", "2.38": "head_fcnet"}),
+    "module_clips_log_std": Since({"0": False, "2.38": True}),
+    "module_dueling_axis": Since({"0": "actions", "2.41": "atoms"}),
+    "connectors_edit_episodes": Since({"0": False, "2.25": True}),
+}
+
+# RLlib's defaults, for what a checkpoint leaves out.
+DEFAULTS: dict[str, Any] = {
+    "normalize_actions": Since({"0": False, "1.5": True}),
+    "clip_actions": Since({"0": True, "1.5": False}),
+    "preprocessor_pref": "deepmind",
+    "observation_filter": "NoFilter",
+    "_disable_preprocessor_api": False,
+    "exploration_config.type": None,
+    "parameter_noise": False,
+    "vf_share_layers": None,
+    "hiddens": [256],
+    "dueling": True,
+    "noisy": False,
+    "num_atoms": 1,
+    "v_min": -10.0,
+    "v_max": 10.0,
+    "actor_hiddens": [400, 300],
+    "actor_hidden_activation": "relu",
+    "use_state_preprocessor": False,
+    "_use_beta_distribution": False,
+    "model.custom_model": None,
+    "model.custom_preprocessor": None,
+    "model.custom_action_dist": None,
+    "model.fcnet_hiddens": [256, 256],
+    "model.fcnet_activation": "tanh",
+    "model.encoder_latent_dim": None,
+    "model.conv_filters": None,
+    "model.conv_activation": "relu",
+    "model.conv_use_layernorm": False,
+    "model.post_fcnet_hiddens": [],
+    "model.post_fcnet_activation": "relu",
+    "model.head_fcnet_hiddens": [],
+    "model.head_fcnet_activation": "relu",
+    "model.free_log_std": False,
+    "model.log_std_clip_param": 20.0,
+    "model.no_final_linear": False,
+    "model.vf_share_layers": True,
+    "model.use_lstm": False,
+    "model.lstm_cell_size": 256,
+    "model.lstm_use_prev_action": False,
+    "model.lstm_use_prev_reward": False,
+    "model.lstm_use_prev_action_reward": False,
+    "model.use_attention": False,
+    "model.attention_num_transformer_units": 1,
+    "model.attention_dim": 64,
+    "model.attention_num_heads": 1,
+    "model.attention_head_dim": 32,
+    "model.attention_memory_inference": 50,
+    "model.attention_position_wise_mlp_dim": 32,
+    "model.attention_use_n_prev_actions": 0,
+    "model.attention_use_n_prev_rewards": 0,
+    "model.dim": 84,
+    "model.framestack": True,
+    "model.num_framestacks": "auto",
+    "model.symlog_obs": "auto",
+    "model._use_default_native_models": False,
+}
+_SAC = {"normalize_actions": Since({"0": False, "0.8.1": True})}
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "PPO": {"model.vf_share_layers": False},
+    "DDPPO": {"model.vf_share_layers": False},
+    "SAC": _SAC,
+    "CQL": _SAC,
+    "ES": {"observation_filter": "MeanStdFilter"},
+    "ARS": {"observation_filter": "MeanStdFilter"},
+}
+SAC_ACTOR_DEFAULTS = {
+    "fcnet_hiddens": [256, 256],
+    "fcnet_activation": "relu",
+    "post_fcnet_hiddens": [],
+    "post_fcnet_activation": None,
+    "custom_model": None,
+}
+
+# [channels, kernel, stride] by image size, where conv_filters is not set.
+CONV_FILTERS: dict[tuple[int, ...], Any] = {
+    (10, 10): [[16, 5, 2], [32, 5, 2]],
+    (42, 42): [[16, 4, 2], [32, 4, 2], [256, 11, 1]],
+    (64, 64): Since(
+        {
+            "0": [[32, 4, 2], [64, 4, 2], [128, 4, 2], [256, 4, 2]],
+            "2.43": [[16, 4, 2], [32, 4, 2], [64, 4, 2], [128, 4, 2]],
+        }
+    ),
+    (84, 84): [[16, 8, 4], [32, 4, 2], [256, 11, 1]],
+    (96, 96): [[16, 8, 4], [32, 4, 2], [256, 11, 2]],
+    (240, 320): [[16, [12, 16], [7, 9]], [32, 6, 4], [256, 9, 1]],
+    (480, 640): [[16, [24, 32], [14, 18]], [32, 6, 4], [256, 9, 1]],
+}
+
+# What dates a checkpoint that records no release: the first release with a key in its state or config.
+FIRST_SEEN = {
+    "normalize_actions": "0.8.1",
+    "framework": "0.8.6",
+    "train_exec_impl": "0.8.5",
+    "_state": "0.8.6",
+    "global_timestep": "1.5",
+    "policy_specs": "1.6",
+    "_disable_preprocessor_api": "1.8",
+    "_disable_action_flattening": "1.10",
+    "policy_config": "2.0",
+    "enable_connectors": "2.0",
+    "_enable_rl_module_api": "2.3",
+    "enable_rl_module_and_learner": "2.12",
+}
+
+
+def parse_version(text: object) -> Version:
+    found = re.match(r"(\d{1,3})(?:\.(\d{1,3}))?(?:\.(\d{1,3}))?", str(text))
+    if not found:
+        raise Error("bad-argument", f"{brief(text)} is no Ray version, such as 2.9.3.")
+    return tuple(int(part or 0) for part in found.groups())
+
+
+@dataclass(frozen=True)
+class Release:
+    """The releases that may have written a checkpoint: one, where it says so."""
+
+    earliest: Version
+    latest: Version
+
+    def choices(self, value: Any) -> list[Any]:
+        """The values that a table's entry has in these releases, the latest last."""
+        if not isinstance(value, Since):
+            return [value]
+        changes = [(parse_version(since), item) for since, item in value.items()]
+        first = [item for since, item in changes if since <= self.earliest][-1]
+        return [first, *(item for since, item in changes if self.earliest < since <= self.latest)]
+
+    def __str__(self) -> str:
+        ends = (".".join(str(part) for part in end if part < 999) for end in (self.earliest, self.latest))
+        return " to ".join(dict.fromkeys(ends))
