@@ -1,0 +1,49 @@
+"""The `rlexport` command. Command modules import what they need when run, so that --help stays quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import rlexport
+from rlexport.cli import convert, inspect
+from rlexport.cli.terminal import printable
+from rlexport.formats.errors import Error
+
+app = typer.Typer(
+    name="rlexport",
+    help="Convert Ray RLlib checkpoints to portable artifacts, and serve them without Ray.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(convert.convert)
+app.command()(inspect.inspect)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rlexport {rlexport.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A name in a checkpoint may not fit a Windows console's encoding.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="rlexport")
+    except Error as error:
+        print(f"error ({error.code}): {printable(error.message)}", file=sys.stderr)
+        sys.exit(1)

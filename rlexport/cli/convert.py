@@ -1,0 +1,109 @@
+"""`rlexport convert`."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from rlexport.cli.pairs import read_pairs, read_settings
+from rlexport.cli.terminal import command_line, printable
+from rlexport.formats.errors import Error
+
+
+def convert(
+    checkpoint: Annotated[
+        str, Argument(help="A checkpoint, trial or experiment: a path, an archive or a URL.")
+    ],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="The artifact's folder. By default it is named after the run."),
+    ] = None,
+    policy: Annotated[
+        list[str] | None, Option(metavar="ID", help="Convert only this policy. Repeatable.")
+    ] = None,
+    spaces: Annotated[
+        Path | None, Option(metavar="FILE", help="The spaces as JSON, for a checkpoint that records none.")
+    ] = None,
+    env: Annotated[
+        str | None, Option(metavar="ID", help="Take the spaces from this Gymnasium environment.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="RLlib config, such as model.fcnet_activation=relu. Repeatable.",
+        ),
+    ] = None,
+    agent: Annotated[
+        list[str] | None, Option(metavar="AGENT=POLICY", help="Which policy an agent used. Repeatable.")
+    ] = None,
+    code: Annotated[
+        str | None,
+        Option(metavar="FILE[:NAME]", help="The file or module that defines a custom model. It is run."),
+    ] = None,
+    best: Annotated[
+        str | None, Option(metavar="METRIC", help="Take the best checkpoint by this Tune metric.")
+    ] = None,
+    mode: Annotated[
+        Literal["max", "min"], Option(help="Whether the best is the largest or smallest.")
+    ] = "max",
+    every: Annotated[
+        bool, Option("--all", help="Convert every checkpoint, to OUTPUT/TRIAL/ITERATION.")
+    ] = False,
+    weights_only: Annotated[
+        bool, Option("--weights-only", help="Only write the stored tensors, to one safetensors file.")
+    ] = False,
+    strict: Annotated[bool, Option("--strict", help="Refuse in place of making an assumption.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing artifact.")] = False,
+) -> None:
+    """Convert a checkpoint into an artifact."""
+    from rlexport.exporter.convert import ASSUMPTION_WARNING
+
+    if every and (best or weights_only):
+        raise Error("bad-argument", "--all can't be combined with --best or --weights-only.")
+    if weights_only:
+        from rlexport.exporter.weights_only import write_weights
+
+        path, count = write_weights(
+            checkpoint, output, policies=policy, best=best, mode=mode, overwrite=overwrite
+        )
+        print(
+            f"Wrote {count} tensors to {printable(str(path))}. They are as RLlib stored them, and no artifact."
+        )
+        return
+    options: dict[str, Any] = {
+        "policies": policy,
+        "spaces": spaces,
+        "env": env,
+        "settings": read_settings(settings),
+        "agents": read_pairs("--agent", agent, "AGENT=POLICY"),
+        "code": code,
+        "strict": strict,
+        "overwrite": overwrite,
+    }
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {printable(str(message))}", file=sys.stderr
+        )
+        if every:
+            from rlexport.cli.convert_all import convert_all
+
+            convert_all(checkpoint, output, options)
+        else:
+            warnings.filterwarnings("ignore", ASSUMPTION_WARNING)  # The summary has them.
+            _convert_one(checkpoint, output, {**options, "best": best, "mode": mode})
+
+
+def _convert_one(checkpoint: str, output: Path | None, options: dict[str, Any]) -> None:
+    from rlexport.cli.summaries import print_summary
+    from rlexport.exporter.convert import convert
+    from rlexport.formats.artifact import read_spec
+
+    artifact = convert(checkpoint, output, **options)
+    shown, spec = output or artifact.path.name, read_spec(artifact.path)
+    print(printable(f"Converted {spec.source.checkpoint} to {shown} (id {spec.id})"))
+    print_summary(spec.source, spec.policies)
+    print(f"Next: {command_line('rlexport', 'serve', shown)}")

@@ -1,0 +1,102 @@
+"""`rlexport inspect`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from rlexport.cli.terminal import command_line, print_json, print_rows, print_table, printable
+
+if TYPE_CHECKING:
+    from rlexport.exporter.reading.locate import Found
+
+_RETURNS = ("env_runners/episode_return_mean", "env_runners/episode_reward_mean", "episode_reward_mean")
+
+
+def inspect(
+    path: Annotated[str, Argument(help="An artifact, a checkpoint, a trial or an experiment.")],
+    metric: Annotated[
+        str | None, Option(help="The score to list for each checkpoint. By default, the mean return.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what an artifact or a checkpoint holds."""
+    from rlexport.exporter.reading.locate import list_checkpoints, locate
+    from rlexport.exporter.reading.source import fetched
+    from rlexport.formats.artifact import is_artifact
+
+    with fetched(path) as root:
+        if is_artifact(root):
+            _show_artifact(root, as_json)
+        elif len(found := list_checkpoints(root)) > 1:
+            _show_experiment(path, root, found, metric, as_json)
+        else:
+            _show_checkpoint(path, locate(root), as_json)
+
+
+def _show_artifact(folder: Path, as_json: bool) -> None:
+    from rlexport.cli.summaries import print_summary
+    from rlexport.formats.artifact import check_files
+    from rlexport.formats.spec import spec_to_json
+
+    spec = check_files(folder)
+    if as_json:
+        print_json({"kind": "artifact", **spec_to_json(spec)})
+        return
+    size = sum(file.size for file in spec.files.values())
+    print(f"Artifact {spec.id}, format {spec.format_version}, {size / 1e6:.2f} MB, files intact")
+    print_summary(spec.source, spec.policies)
+
+
+def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
+    import msgspec
+
+    from rlexport.cli.summaries import print_summary
+    from rlexport.exporter.inspection import inspect_checkpoint
+
+    found = inspect_checkpoint(path)
+    if as_json:
+        refusals = {
+            name: {"code": error.code, "error": error.message} for name, error in found.refusals.items()
+        }
+        parts = {
+            "kind": "checkpoint",
+            "source": found.source,
+            "policies": found.policies,
+            "refused": refusals,
+        }
+        print_json(msgspec.to_builtins(parts))
+        return
+    print(printable(f"Checkpoint {found.source.checkpoint}, in the {found.source.layout} layout"))
+    print_summary(found.source, found.policies)
+    for name, error in found.refusals.items():
+        print_rows([("policy", name), ("refused", error.message)])
+    if not found.refusals:
+        print(f"Next: {command_line('rlexport', 'convert', given)}")
+
+
+def _show_experiment(given: str, root: Path, found: "list[Found]", metric: str | None, as_json: bool) -> None:
+    from rlexport.formats.errors import Error, brief, listing
+
+    recorded = sorted({name for item in found for name in item.metrics})
+    if metric and metric not in recorded:
+        raise Error(
+            "not-found", f"No checkpoint has the metric {brief(metric)}. There are {listing(recorded, 20)}."
+        )
+    metric = metric or next((name for name in _RETURNS if name in recorded), None)
+    places = [item.path.resolve().relative_to(root.resolve()).as_posix() for item in found]
+    if as_json:
+        checkpoints = [
+            {"trial": item.trial, "path": place, "iteration": item.iteration, "metrics": item.metrics}
+            for item, place in zip(found, places, strict=True)
+        ]
+        print_json({"kind": "experiment", "checkpoints": checkpoints})
+        return
+    trials = len({item.trial for item in found})
+    print(f"{len(found)} checkpoints of {trials} {'trial' if trials == 1 else 'trials'}")
+    scores = [f"{item.metrics[metric]:.6g}" if metric in item.metrics else "-" for item in found]  # type: ignore[index]
+    iterations = ["-" if item.iteration is None else str(item.iteration) for item in found]
+    print_table(["iteration", metric or "score", "checkpoint"], zip(iterations, scores, places, strict=True))
+    print(
+        f"Next: {command_line('rlexport', 'convert', given, *(['--best', metric] if metric else ['--all']))}"
+    )
