@@ -18,6 +18,8 @@ class EngineOptions:
     engine: str = "auto"
     device: str = "cpu"
     threads: int | None = None
+    precision: str = "float32"
+    gpu_memory: str | None = None
 
 
 class Engine(ABC):
