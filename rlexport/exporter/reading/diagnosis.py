@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlexport.exporter.reading.faults import COPY_AGAIN, quoted
 from rlexport.exporter.reading.foreign import EXPECTED, foreign_folder
-from rlexport.exporter.reading.scanning import folders_below
+from rlexport.exporter.reading.scanning import checkpoints_by_trial, folders_below, unfinished_because
 from rlexport.exporter.reading.trials import is_trial
 from rlexport.formats.archives import archive_stem
 from rlexport.formats.errors import Error, brief, listing
@@ -20,9 +20,12 @@ _TURN_ON = (
 
 
 def no_checkpoint(path: Path) -> Error:
-    if not path.is_dir():
+    """Why no finished checkpoint is listed at this path."""
+    if not path.exists():
         link = " It is a link to something that is gone." if path.is_symlink() else ""
         return Error("not-found", f"There is no file or folder {quoted(path)}.{link}")
+    for series in checkpoints_by_trial(path).values():
+        return unfinished_because(series[-1]) or Error("io", f"{quoted(path)} has just changed. Try again.")
     names = sorted(os.listdir(path))
     if not names:
         return Error("not-found", f"{quoted(path)} is an empty folder. {EXPECTED}")

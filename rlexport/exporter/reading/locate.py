@@ -44,9 +44,11 @@ def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
         root, trials = _search(path)
         if not trials:
             raise no_checkpoint(root)
-        if best is not None and (found := list_checkpoints(path)):
+        if best is not None:
+            if not (found := list_checkpoints(path)):
+                raise no_checkpoint(root)
             return _best(found, best, mode).path
-        if best is None and len(trials) > 1:
+        if len(trials) > 1:
             names = [_name(trial, root) for trial in trials]
             metrics = _describe(next(iter(trials.values()))[0])[1]
             example = next((name for name in _RETURNS if name in metrics), "METRIC")

@@ -52,7 +52,7 @@ def results_of(trial: Path) -> Results:
         return Results(file, {})
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=64)
 def _index(file: Path, *_stamp: int) -> Results:
     offsets: dict[tuple[str, str], list[int]] = {}
     offset = 0

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from rlexport.exporter.reading.faults import quoted
-from rlexport.exporter.reading.files import load_optional, state_file, subfolders
+from rlexport.exporter.reading.files import load_dict, state_file, subfolders
 from rlexport.exporter.reading.limits import MAX_FOLDERS, MAX_SEARCH_DEPTH
 from rlexport.exporter.reading.read import read_checkpoint
 from rlexport.exporter.reading.recognize import (
@@ -105,14 +105,17 @@ def finished(series: list[Path]) -> list[Path]:
 
 @lru_cache(maxsize=4096)
 def _is_whole(checkpoint: Path, _stamp: Stamp) -> bool:
+    return unfinished_because(checkpoint) is None
+
+
+def unfinished_because(checkpoint: Path) -> Error | None:
     """Tune copies a checkpoint's files in no fixed order, so no one file marks the end: it has to be read."""
     try:
-        read = read_checkpoint(checkpoint)
+        policies = read_checkpoint(checkpoint).policies.values()
+        if is_trial(checkpoint.parent) and has_algorithm_parts(checkpoint):
+            # Reading can do without this file, but then it knows less.
+            load_dict(state_file(checkpoint, "algorithm_state") or checkpoint / "algorithm_state.pkl")
+        errors = [problem for policy in policies for problem in policy.problems]
     except Error as error:
-        return error.code not in ("corrupt", "io", "not-found")
-    if any(problem.code in ("corrupt", "io") for item in read.policies.values() for problem in item.problems):
-        return False
-    if not (is_trial(checkpoint.parent) and has_algorithm_parts(checkpoint)):
-        return True
-    file = state_file(checkpoint, "algorithm_state")  # Reading can do without it, but then knows less.
-    return file is not None and bool(load_optional(file))
+        errors = [error]
+    return next((error for error in errors if error.code in ("corrupt", "io", "not-found")), None)

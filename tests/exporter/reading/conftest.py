@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+
 from tests.cases import CASES
 
 

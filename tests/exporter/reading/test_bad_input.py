@@ -114,6 +114,15 @@ def test_a_half_copied_checkpoint(copy_case, name, part, words):
     assert message.startswith("corrupt") and words in message
 
 
+def test_choosing_among_unreadable_checkpoints_names_the_cause(copy_case):
+    experiment = copy_case("1.4.1-dqn-tf-pbt").parents[2]
+    for file in experiment.rglob("checkpoint-?"):
+        file.write_bytes(LFS)
+    assert list_checkpoints(experiment) == []
+    with pytest.raises(Error, match="Git LFS"):
+        locate(experiment, best="episode_reward_mean")
+
+
 def test_only_the_markers_were_copied(copy_case):
     file = copy_case("1.13.0-pg-tf-bare")
     file.unlink()

@@ -9,11 +9,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from tests.cases import CASES
 
 from rlexport.exporter.reading.locate import locate
 from rlexport.exporter.reading.read import read_checkpoint
 from rlexport.formats.spaces import Box, Dict, Discrete
+from tests.cases import CASES
 
 EVERY_CASE = {file.parent.name: json.loads(file.read_text()) for file in sorted(CASES.glob("*/case.json"))}
 
