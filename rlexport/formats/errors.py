@@ -9,6 +9,7 @@ Code = Literal[
     "bad-argument",
     "bad-observation",
     "bad-state",
+    "code-failed",
     "corrupt",
     "exists",
     "io",
