@@ -1,12 +1,11 @@
 """A policy that runs in this process."""
 
 import os
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle
+from rlexport.formats.errors import Error, brief
+from rlexport.formats.sources import fetched
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE
 from rlexport.formats.state import State
@@ -18,8 +17,19 @@ from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_
 def load(
     artifact: str | os.PathLike[str], *, policy: str | None = None, engine: str = "auto", device: str = "cpu"
 ) -> "LocalPolicy":
-    """Open an artifact's policy, after checking its files and replaying its probes."""
-    return LocalPolicy(read_bundle(Path(artifact), policy), EngineOptions(engine, device))
+    """Open an artifact's policy, after checking its files and replaying its probes.
+
+    Args:
+        artifact: An artifact's folder, a zip or tar archive of one, or an fsspec URL of either.
+        policy: A policy's or an agent's id. Needed only where there are several.
+        engine: "auto", "onnxruntime", "torch" or "tensorflow".
+        device: "cpu", "cuda", "cuda:N" or "auto".
+    """
+    if not isinstance(artifact, str | os.PathLike):
+        raise Error("bad-argument", f"Expected an artifact's path or URL, but got {brief(artifact)}.")
+    with fetched(artifact) as folder:
+        bundle = read_bundle(folder, policy)
+    return LocalPolicy(bundle, EngineOptions(engine, device))
 
 
 class LocalPolicy(Policy):
@@ -41,7 +51,6 @@ class LocalPolicy(Policy):
 
     @property
     def weights(self) -> dict[str, Array]:
-        """A copy of the weights, by name."""
         return dict(sorted(decode_tensors(self._runner.bundle.weights, WEIGHTS_FILE).items()))
 
     def act(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Any:
@@ -70,7 +79,7 @@ class LocalPolicy(Policy):
 
     def _run_one(self, obs: Any, explore: bool, seed: int | None, value: bool) -> Outputs:
         runner = self._runner
-        if self._stateful or explore or seed is not None:
+        if self._stateful or explore is not False or seed is not None:
             self._require_stateless()
             runner.check_exploration(explore, seed)
         outputs = runner.run_row(
@@ -88,7 +97,7 @@ class LocalPolicy(Policy):
         if not inputs or not len(inputs[0]):
             return None
         if explore:
-            inputs.append(np.stack([runner.noise(seed, row, 0) for row in range(len(inputs[0]))]))
+            inputs.append(runner.batch_noise(seed, len(inputs[0]), 0))
         outputs = runner.run_batch(inputs, explore, value)
         if rows := overflowed_rows(outputs):
             raise overflow_error(f"row {rows[0]} of the batch")

@@ -1,7 +1,8 @@
 """Checking what callers pass as an observation, and turning it into one array for each graph input."""
 
 import math
-from collections.abc import Mapping, Sequence
+import numbers
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -42,14 +43,29 @@ class _LeafReader:
         self._is_float = self._dtype.kind == "f"
         self._is_bytes = self._dtype == np.uint8
         self._low, self._high = _whole_range(leaf)
+        self._choices = range(self._low, self._high + 1) if isinstance(leaf, Discrete) else range(0)
 
     def read(self, value: Any, rows: tuple[int, ...] = ()) -> Array:
+        # What environments give needs few checks.
+        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == rows + self._shape:
+            if self._is_bytes or (self._is_float and all_finite(value)):
+                return value
+        elif type(value) is int and not rows and value in self._choices:
+            return np.array(value, np.int64)
+        return self._convert(value, rows)
+
+    def _convert(self, value: Any, rows: tuple[int, ...]) -> Array:
         try:
-            array = value if type(value) is np.ndarray else np.asarray(value)
+            array = np.asarray(value)
+            # NumPy keeps integers past 64 bits, and a mixed table's rows, as objects.
+            if array.dtype.kind == "O" and all(isinstance(item, numbers.Real) for item in array.flat):
+                array = array.astype(np.float64)
         except (ValueError, TypeError, RuntimeError, OverflowError):
             raise self._error(f"is no regular array of numbers: {brief(value)}") from None
         if array.dtype.kind not in "fiub":
             raise self._error(f"holds something other than numbers: {brief(value)}")
+        if hasattr(value, "mask") and np.ma.is_masked(value):
+            raise self._error("has masked numbers", " Fill them first.")
         shape = rows + self._shape
         if array.shape != shape:
             if array.shape != rows or self._shape != (1,):
@@ -119,8 +135,11 @@ class ObservationReader:
         return [reader.read(part) for reader, part in zip(self._readers, parts, strict=True)]
 
     def read_batch(self, observations: Any) -> list[Array]:
-        """Takes a sequence of observations, or for a Dict space a dict of batches. Empty for no rows."""
-        if isinstance(observations, Mapping) and isinstance(self._space, Dict):
+        """Takes a sequence of observations, or a vector environment's dict or tuple of batches.
+
+        Empty for no rows.
+        """
+        if self._holds_batches(observations):
             parts = _split(self._space, observations, ())
             rows = (_count(parts[0]),)
             return [reader.read(part, rows) for reader, part in zip(self._readers, parts, strict=True)]
@@ -136,11 +155,24 @@ class ObservationReader:
                 read.append(self.read(observation))
             except Error as error:
                 raise Error(error.code, f"In row {index} of the batch, {error}") from None
-        return [np.stack(column) for column in zip(*read, strict=True)]
+        return [np.array(column) for column in zip(*read, strict=True)]
+
+    def _holds_batches(self, observations: Any) -> bool:
+        if not isinstance(self._space, Tuple) or not isinstance(observations, tuple):
+            return isinstance(self._space, Dict) and isinstance(observations, Mapping)
+        # A tuple may be either. Read as rows, a square one would be transposed in silence.
+        try:
+            parts = _split(self._space, observations, ())
+        except Error:
+            return False
+        return all(
+            isinstance(part, np.ndarray) and part.ndim == len(leaf.shape) + 1
+            for part, (_, leaf) in zip(parts, leaves(self._space), strict=True)
+        )
 
 
 def _count(batch: Any) -> int:
-    if not isinstance(batch, Mapping | str | bytes):
+    if not isinstance(batch, Mapping | Set | str | bytes):
         try:
             return len(batch)
         except TypeError:

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from html import escape
+from typing import Any, Self
 
 from rlexport.formats.errors import Error
 from rlexport.formats.gym_spaces import to_gym
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Spec, spec_to_json
+from rlexport.formats.summary import policy_rows, source_rows
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -78,6 +80,21 @@ class Policy(ABC):
         """As a Gymnasium space."""
         return to_gym(self._spec.policies[self._policy_id].action_space)
 
+    @property
+    @abstractmethod
+    def engine(self) -> str:
+        """What runs the graphs, such as "onnxruntime"."""
+
+    @property
+    @abstractmethod
+    def device(self) -> str:
+        """Where they run, such as "cpu"."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> dict[str, Array]:
+        """A copy of the weights, by name. A server does not hand them out."""
+
     @abstractmethod
     def act(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Any:
         """The action for one observation, as `env.step` takes it."""
@@ -100,6 +117,19 @@ class Policy(ABC):
     def episode(self, *, explore: bool = False, seed: int | None = None) -> Episode:
         """Start an episode. Any policy can; a stateful one must."""
 
+    def close(self) -> None:  # noqa: B027
+        """Close any connections to a server. A later call opens new ones."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """It never changes, so a copied Episode shares it."""
+        return self
+
     def _require_stateless(self) -> None:
         if self._stateful:
             raise Error(
@@ -111,3 +141,17 @@ class Policy(ABC):
     def __repr__(self) -> str:
         policy = self._spec.policies[self._policy_id]
         return f"<Policy {self._policy_id!r}: {policy.observation_space} -> {policy.action_space}>"
+
+    def _repr_html_(self) -> str:
+        rows = [
+            ("policy", self._policy_id),
+            ("artifact", f"{self._spec.id}, run by {self.engine} on {self.device}"),
+            *source_rows(self._spec.source),
+            *policy_rows(self._spec.policies[self._policy_id]),
+        ]
+        left = 'style="text-align: left; vertical-align: top"'
+        cells = (
+            f"<tr><th {left}>{escape(label)}</th><td {left}>{escape(text)}</td></tr>" for label, text in rows
+        )
+        # The classes keep MathJax from typesetting a name that has dollar signs.
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(cells)}</table>'

@@ -1,7 +1,5 @@
 """One policy's graphs behind checked inputs: what `Policy`, the server and evaluation all run on."""
 
-import math
-import numbers
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlexport.formats.artifact import Bundle, decode_tensors
-from rlexport.formats.errors import Error, brief
+from rlexport.formats.errors import Error
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Box, Dict, Discrete, Leaf, Tuple, leaves, nest
 from rlexport.formats.spec import WEIGHTS_FILE, GraphName
 from rlexport.formats.state import State, StateCodec
+from rlexport.runtime.arguments import check_exploration, read_reward
 from rlexport.runtime.engines import open_engine
 from rlexport.runtime.engines.base import EngineOptions, RowCall
+from rlexport.runtime.noise import uniform_noise
 from rlexport.runtime.observations import ObservationReader, all_finite
 
 _NO_REWARD = np.zeros((), np.float32)
@@ -60,26 +60,19 @@ class Runner:
             ) from error
         self._action_makers = [_action_maker(leaf) for _, leaf in leaves(self.spec.action_space)]
         self._nested_action = isinstance(self.spec.action_space, Dict | Tuple)
+        self._noise_width = (
+            self.spec.graphs["explore"].inputs[-1].shape[0] if "explore" in self.spec.graphs else 0
+        )
         self._row_calls = threading.local()
 
     def check_exploration(self, explore: object, seed: object) -> None:
-        if seed is not None and (
-            not isinstance(seed, numbers.Integral) or isinstance(seed, bool) or int(seed) < 0
-        ):
-            raise Error("bad-argument", f"seed must be a whole number from 0 up, not {brief(seed)}.")
-        if explore and "explore" not in self.spec.graphs:
-            raise Error(
-                "unsupported",
-                f"This {self.bundle.spec.source.algorithm} policy has no distribution to sample "
-                f"(it is {self.spec.distribution}). Leave `explore` off.",
-            )
+        check_exploration(self.bundle.spec, self.bundle.policy_id, explore, seed)
 
     def noise(self, seed: int | None, row: int, step: int) -> Array:
-        """Depends on nothing else, so that a seed gives the same noise in any batch and on any replica."""
-        entropy = np.random.SeedSequence(None if seed is None else int(seed), spawn_key=(row, step))
-        # Raw bits, because NumPy keeps only those stable between its releases.
-        bits = np.random.PCG64(entropy).random_raw(self.spec.graphs["explore"].inputs[-1].shape[0])
-        return ((bits >> np.uint64(40)) * 2.0**-24).astype(np.float32)
+        return uniform_noise(seed, step, range(row, row + 1), self._noise_width).reshape(-1)
+
+    def batch_noise(self, seed: int | None, rows: int, step: int) -> Array:
+        return uniform_noise(seed, step, range(rows), self._noise_width)
 
     def step_inputs(
         self, observation: Any, state: State, reward: object, explore: bool, seed: int | None, row: int = 0
@@ -88,7 +81,7 @@ class Runner:
         inputs = self.observations.read(observation)
         inputs += state.arrays
         if self.uses_reward:
-            inputs.append(_read_reward(reward) if state.step else _NO_REWARD)
+            inputs.append(read_reward(reward) if state.step else _NO_REWARD)
         if explore:
             inputs.append(self.noise(seed, row, state.step))
         return inputs
@@ -141,7 +134,10 @@ class Runner:
 
 def overflowed_rows(outputs: Outputs) -> list[int]:
     """The rows whose action means nothing. An argmax over NaN would look like any other action."""
-    if all_finite(outputs.dist_inputs) and (outputs.logp is None or all_finite(outputs.logp)):
+    # A sample can overflow although its distribution's inputs are finite.
+    if all_finite(outputs.dist_inputs) and (
+        outputs.logp is None or all(map(all_finite, outputs.action_leaves))
+    ):
         return []
     logits = outputs.dist_inputs
     # Minus infinity is how a model masks an action.
@@ -155,17 +151,6 @@ def overflow_error(where: str = "this observation") -> Error:
     return Error(
         "not-finite", f"The network gave NaN or infinity for {where}, so there is no action. Check its scale."
     )
-
-
-def _read_reward(reward: Any) -> Array:
-    if reward is None:
-        raise Error(
-            "bad-argument", "This policy uses the previous reward: pass `reward` on every step but the first."
-        )
-    number = reward.item() if isinstance(reward, np.ndarray | np.generic) and reward.size == 1 else reward
-    if not isinstance(number, int | float) or abs(number) > 3e38 or math.isnan(number):
-        raise Error("bad-argument", f"reward must be one finite number, not {brief(reward)}.")
-    return np.array(number, np.float32)
 
 
 def _action_maker(leaf: Leaf) -> Callable[[Array, int], Any]:
