@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import rlexport
-from rlexport.cli import convert, inspect
+from rlexport.cli import convert, inspect, serve
 from rlexport.cli.terminal import printable
 from rlexport.formats.errors import Error
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command()(convert.convert)
+app.command()(serve.serve)
 app.command()(inspect.inspect)
 
 

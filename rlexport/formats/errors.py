@@ -8,10 +8,15 @@ from typing import Literal
 Code = Literal[
     "bad-argument",
     "bad-observation",
+    "bad-request",
     "bad-state",
+    "busy",
     "code-failed",
     "corrupt",
     "exists",
+    "forbidden",
+    "gone",
+    "internal",
     "io",
     "mismatch",
     "needs-code",
@@ -25,6 +30,7 @@ Code = Literal[
     "not-found",
     "strict",
     "too-large",
+    "unauthorized",
     "unsupported",
 ]
 

@@ -1,0 +1,106 @@
+"""Finding models, their versions and their pins on disk. Nothing here loads an artifact."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from rlexport.formats.artifact import aside_path
+from rlexport.formats.errors import Error, brief, listing
+from rlexport.formats.spec import SPEC_FILE
+
+PIN_FILE = "pin"
+_VERSION = re.compile(r"v?[0-9]{1,30}(\.[0-9]{1,30})*")
+
+Stamp = tuple[tuple[int, ...], ...]
+
+
+def find_models(path: Path) -> dict[str, Path]:
+    """Each model's folder, by name. The path is a model, or a folder of them."""
+    if not path.is_dir():
+        return {}
+    if find_versions(path):
+        return {path.name: path}
+    return {child.name: child for child in _children(path) if find_versions(child)}
+
+
+def find_versions(model: Path) -> dict[str | None, Path]:
+    """Each version's folder, newest first. An artifact that is itself the model has no version name."""
+    if _has_spec(model):
+        return {None: model}
+    found = [child for child in _children(model) if _VERSION.fullmatch(child.name) and _has_spec(child)]
+    return {child.name: child for child in sorted(found, key=lambda child: version_number(child.name))[::-1]}
+
+
+def version_number(label: str) -> tuple[int, ...]:
+    return tuple(map(int, label.removeprefix("v").split("."))) if _VERSION.fullmatch(label) else ()
+
+
+def match_version(wanted: str, labels: list[str]) -> str | None:
+    """The label itself, or else the one with its number, so that 7 finds 000007."""
+    if wanted in labels:
+        return wanted
+    number = version_number(wanted)
+    return next((label for label in labels if number and version_number(label) == number), None)
+
+
+def read_pin(model: Path, labels: list[str]) -> str | None:
+    path = model / PIN_FILE
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise Error("io", f"{path} can't be read: {error.strerror}.") from error
+    wanted = data.decode(json.detect_encoding(data), "replace").strip().rstrip("/")
+    label = match_version(wanted, labels)
+    if label is None:
+        raise Error(
+            "not-found", f"{path} must hold one of the versions {listing(labels)}, not {brief(wanted)}."
+        )
+    return label
+
+
+def is_empty(path: Path) -> bool:
+    """Whether this is a folder that may yet get its first model."""
+    for _, folders, files in os.walk(path):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        if any(not name.startswith(".") for name in files):
+            return False
+    return path.is_dir()
+
+
+def spec_stamp(folder: Path) -> Stamp:
+    """Changes when the artifact does, since its spec holds every file's hash."""
+    return _stamp([folder / SPEC_FILE])
+
+
+def files_stamp(folder: Path) -> Stamp:
+    """Changes while an artifact is being copied or repaired."""
+    return _stamp(sorted([*folder.glob("*"), *folder.glob("*/*")]))
+
+
+def _stamp(paths: list[Path]) -> Stamp:
+    stamps = []
+    for path in paths:
+        try:
+            found = path.stat()
+        except OSError:
+            continue
+        stamps.append((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+    return tuple(stamps)
+
+
+def _has_spec(folder: Path) -> bool:
+    """Between the two renames of a replacement, only the old artifact is there, under another name."""
+    return any(os.path.isfile(place / SPEC_FILE) for place in (folder, aside_path(folder), folder))
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    aside = (name[1:].rpartition(".")[0] for name in names if name.startswith("."))
+    replaced = [name for name in aside if name and aside_path(folder / name).name in names]
+    return [folder / name for name in sorted({*names, *replaced}) if not name.startswith(".")]

@@ -1,0 +1,152 @@
+"""One model: which of its versions answers by default, and which others are in memory."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from rlexport.formats.artifact import read_spec
+from rlexport.formats.errors import Error
+from rlexport.server import folders
+from rlexport.server.metrics import Metrics
+from rlexport.server.served import ServedVersion
+from rlexport.server.settings import Settings
+
+log = logging.getLogger("rlexport")
+
+# How many versions stay loaded only because requests named them.
+MAX_REQUESTED = 4
+
+
+class Stored(NamedTuple):
+    """A version on disk."""
+
+    label: str
+    folder: Path
+    stamp: folders.Stamp
+    artifact: str
+    checksum: str
+
+
+class Model:
+    """One thread at a time changes it. The event loop reads it meanwhile, so lists are replaced, not changed."""
+
+    def __init__(self, name: str, folder: Path, settings: Settings, metrics: Metrics) -> None:
+        self.name, self.folder, self._settings, self._metrics = name, folder, settings, metrics
+        self.pinned = False
+        self.stored: list[Stored] = []  # Newest first.
+        self._recent: list[ServedVersion] = []  # The default, then those before it.
+        self._requested: list[ServedVersion] = []
+        self._failures: dict[Path, tuple[folders.Stamp, Error]] = {}
+
+    @property
+    def default(self) -> ServedVersion:
+        return self._recent[0]
+
+    @property
+    def loaded(self) -> list[ServedVersion]:
+        return self._recent + self._requested
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(item.label for item in (*self._recent[:1], *self.stored, *self.loaded)))
+
+    def refresh(self) -> None:
+        """Follow the folder. If this raises, the default is as it was."""
+        versions = folders.find_versions(self.folder)
+        self._failures = {path: item for path, item in self._failures.items() if path in versions.values()}
+        known = {item.folder: item for item in self.stored}
+        found = {name: self._identify(name, path, known.get(path)) for name, path in versions.items()}
+        self.stored = [item for item in found.values() if item]
+        on_disk = {(item.label, item.checksum) for item in self.stored}
+        self._requested = [item for item in self._requested if (item.label, item.spec.checksum) in on_disk]
+
+        names = [name for name in versions if name]
+        pin = folders.read_pin(self.folder, names) if names else None
+        for name in [pin] if pin else versions:
+            item = found[name]
+            if version := item and self._load(item):
+                self._make_default(version)
+                break
+            if self._recent and name in (None, self.default.label):
+                break  # Its files are broken or being replaced, and the copy in memory is whole.
+        else:
+            failure = self._failures.get(versions[pin]) if pin else next(iter(self._failures.values()), None)
+            raise failure[1] if failure else Error("not-found", f"{self.folder} holds no artifact.")
+        self.pinned = pin is not None
+
+    def load_earlier(self) -> None:
+        """For a new process, which may be sent the episodes that others began."""
+        number = folders.version_number(self.default.label)
+        earlier = [item for item in self.stored if folders.version_number(item.label) < number]
+        self._recent = [*self._recent, *filter(None, map(self._load, earlier[: self._settings.keep]))]
+
+    def load_requested(self, item: Stored) -> ServedVersion | None:
+        version = self._load(item)
+        if version and version not in self.loaded:
+            self._requested = [version, *self._requested][:MAX_REQUESTED]
+        return version
+
+    def find(self, version: str | None, artifact: str | None) -> ServedVersion | Stored | None:
+        """`version` is a label or an artifact's id; `artifact` is the id in an episode's state."""
+        label = version and folders.match_version(version, self.labels)
+        # The disk before memory, where a label may also name an artifact that has since been replaced.
+        for item in (self.default, *self.stored, *self.loaded):
+            found = item.artifact if isinstance(item, Stored) else item.spec.id
+            if artifact in (None, found) and (version in (None, found) or item.label == label):
+                return (self._in_memory(item) or item) if isinstance(item, Stored) else item
+        return None
+
+    def _in_memory(self, item: Stored) -> ServedVersion | None:
+        same = (one for one in self.loaded if (one.label, one.spec.checksum) == (item.label, item.checksum))
+        return next(same, None)
+
+    def _make_default(self, version: ServedVersion) -> None:
+        if self._recent and version is self.default:
+            return
+        if self._recent:
+            self._metrics.reloads[self.name, "loaded"] += 1
+        earlier = [item for item in self._recent if item.spec.id != version.spec.id]
+        self._recent = [version, *earlier[: self._settings.keep]]
+        self._requested = [item for item in self._requested if item is not version]
+        engine = version.engine
+        log.info(
+            "Model %s is at version %s, on %s (%s)", self.name, version.label, engine.name, engine.device
+        )
+        for message in version.assumptions:
+            log.warning("Model %s rests on an assumption: %s", self.name, message)
+
+    def _identify(self, name: str | None, folder: Path, known: Stored | None) -> Stored | None:
+        stamp = folders.spec_stamp(folder)
+        if known and stamp in (known.stamp, ()):  # No spec: it is being replaced right now.
+            return known
+        if not stamp or self._failed_before(folder):
+            return None
+        before = folders.files_stamp(folder)
+        try:
+            spec = read_spec(folder)
+        except Error as error:
+            self._fail(folder, before, error)
+            return None
+        return Stored(name or spec.id, folder, stamp, spec.id, spec.checksum)
+
+    def _load(self, item: Stored) -> ServedVersion | None:
+        if (version := self._in_memory(item)) or self._failed_before(item.folder):
+            return version
+        before = folders.files_stamp(item.folder)
+        try:
+            spec = read_spec(item.folder)
+            if spec.checksum != item.checksum:
+                return None  # Replaced a moment ago. The next look finds it.
+            return ServedVersion(self.name, item.label, item.folder, spec, self._settings, self._metrics)
+        except Error as error:
+            self._fail(item.folder, before, error)
+            return None
+
+    def _failed_before(self, folder: Path) -> bool:
+        return folder in self._failures and self._failures[folder][0] == folders.files_stamp(folder)
+
+    def _fail(self, folder: Path, stamp: folders.Stamp, error: Error) -> None:
+        # A copy, because the traceback holds the weights.
+        self._failures[folder] = stamp, Error(error.code, error.message)
+        self._metrics.reloads[self.name, "failed"] += 1
+        log.error("Model %s: %s is not served (%s): %s", self.name, folder.name, error.code, error)

@@ -1,0 +1,169 @@
+"""Opening the port, and running one worker or several."""
+
+import dataclasses
+import ipaddress
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from rlexport.formats.errors import Error, brief
+from rlexport.server.logs import configure_logs
+from rlexport.server.settings import ProcessSettings, Settings
+
+log = logging.getLogger("rlexport")
+
+_RESTART_PAUSE = 1.0
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def run(settings: Settings, process: ProcessSettings) -> None:
+    """Serve until a signal. The port opens only when every worker has its models."""
+    with _bind(process) as listener:
+        if not settings.api_key and not is_loopback(process.host):
+            log.warning("Anyone who can reach %s can use this server. Set RLEXPORT_API_KEY.", process.host)
+        if process.workers == 1:
+            from rlexport.server.app import create_app
+            from rlexport.server.worker import Worker
+
+            worker = Worker(create_app(settings), process)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, worker.handle_exit)
+            _open(listener)
+            worker.serve_on(listener)
+        else:
+            with tempfile.TemporaryDirectory(prefix="rlexport-metrics-") as folder:
+                _Supervisor(
+                    dataclasses.replace(settings, metrics_folder=Path(folder)), process, listener
+                ).run()
+    log.info("Stopped")
+
+
+def _bind(process: ProcessSettings) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in process.host else socket.AF_INET)
+    try:
+        if os.name != "nt":  # There it would let two servers share the port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((process.host, process.port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise _no_port(process.host, process.port, error) from error
+    return listener
+
+
+def _open(listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(2048)
+    except OSError as error:
+        raise _no_port(host, port, error) from error
+    log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+
+def _no_port(host: str, port: int, error: Exception) -> Error:
+    cause = getattr(error, "strerror", None) or error
+    return Error(
+        "io", f"Can't listen on {brief(host)}, port {port}: {cause}. Choose another --host or --port."
+    )
+
+
+class _Supervisor:
+    """uvicorn's own would open the port with the first worker, and restart for ever one that can't load."""
+
+    def __init__(self, settings: Settings, process: ProcessSettings, listener: socket.socket) -> None:
+        self._arguments, self._count, self._listener = (
+            (settings, process, listener),
+            process.workers,
+            listener,
+        )
+        self._context = multiprocessing.get_context("spawn")
+        self._pipes: dict[Any, Any] = {}  # By process.
+        self._stopping = False
+
+    def run(self) -> None:
+        try:
+            for worker in [self._spawn() for _ in range(self._count)]:
+                if error := self._await_load(worker):
+                    raise error
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._on_signal)
+            _open(self._listener)
+            for pipe in self._pipes.values():
+                pipe.send("serve")
+            self._keep_alive()
+            self._listener.close()
+            for worker in self._pipes:
+                worker.join()
+        finally:
+            for worker in self._pipes:
+                worker.kill()
+                worker.join()
+
+    def _keep_alive(self) -> None:
+        while not self._stopping:
+            wait([worker.sentinel for worker in self._pipes], timeout=0.1)
+            for dead in [worker for worker in self._pipes if not worker.is_alive()]:
+                time.sleep(_RESTART_PAUSE)
+                if self._stopping:
+                    return
+                self._pipes.pop(dead).close()
+                log.error("Worker %d ended with status %d. Starting another.", dead.pid, dead.exitcode)
+                worker = self._spawn()
+                if error := self._await_load(worker):
+                    log.error("The new worker can't start (%s): %s", error.code, error)
+                else:
+                    with suppress(OSError):
+                        self._pipes[worker].send("serve")
+
+    def _spawn(self) -> Any:
+        ours, theirs = self._context.Pipe()
+        worker = self._context.Process(target=_work, args=(*self._arguments, theirs))
+        worker.start()
+        theirs.close()
+        self._pipes[worker] = ours
+        return worker
+
+    def _await_load(self, worker: Any) -> Error | None:
+        try:
+            error: Error | None = self._pipes[worker].recv()
+        except (EOFError, OSError):
+            return Error("internal", "A worker ended while it was loading the models.")
+        return error
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._stopping = True
+        for pipe in self._pipes.values():
+            with suppress(OSError):
+                pipe.send(number)
+
+
+def _work(settings: Settings, process: ProcessSettings, listener: socket.socket, pipe: Any) -> None:
+    """A worker's life. Signals come through the pipe, which also shows when the supervisor has died."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    from rlexport.server.app import create_app
+    from rlexport.server.worker import Worker
+
+    configure_logs(process.log_format, process.log_level)
+    try:
+        worker = Worker(create_app(settings), process, pipe)
+    except Error as error:
+        pipe.send(Error(error.code, error.message))
+        return
+    with suppress(EOFError, BrokenPipeError):
+        pipe.send(None)
+        if pipe.recv() == "serve":
+            worker.serve_on(listener)

@@ -1,0 +1,64 @@
+"""What every route shares."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import perf_counter
+
+from starlette.types import Scope
+
+from rlexport.server.metrics import POOL_SECONDS, Metrics
+from rlexport.server.repository import Repository
+from rlexport.server.settings import Settings
+
+# The key in a request's ASGI scope under which a route names the model that answered.
+MODEL_KEY = "rlexport.model"
+
+_access_log = logging.getLogger("rlexport.access")
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.metrics = Metrics(settings.metrics_folder)
+        self.repository = Repository(settings, self.metrics)
+        self.draining = False
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.repository.models) and not self.draining
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: model.default.label for name, model in self.repository.models.items()}
+
+    def record(self, scope: Scope, route: str, status: int, start: float) -> None:
+        seconds, model = perf_counter() - start, scope.get(MODEL_KEY, "")
+        self.metrics.count_request(route, model, status, seconds)
+        if self.settings.access_log:
+            fields = {
+                "client": (scope.get("client") or ["-"])[0],
+                "method": scope.get("method", "WS"),
+                "path": scope["path"],
+                "status": status,
+                "ms": round(seconds * 1000, 2),
+                "model": model,
+            }
+            _access_log.info("%(client)s %(method)s %(path)s %(status)d %(ms).2f ms %(model)s", fields)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        jobs = [self.repository.follow] * bool(self.settings.poll)
+        jobs += [self._pool_metrics] * bool(self.settings.metrics_folder)
+        tasks = [asyncio.create_task(job()) for job in jobs]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _pool_metrics(self) -> None:
+        while True:
+            self.metrics.pool(self.versions)
+            await asyncio.sleep(POOL_SECONDS)

@@ -1,0 +1,113 @@
+"""One process's HTTP server: uvicorn, with a deadline for stalled clients and a drain on SIGTERM."""
+
+import asyncio
+import gc
+import signal
+import socket
+import time
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from rlexport.server.app import App
+from rlexport.server.settings import ProcessSettings
+
+MAX_HEADER_BYTES = 2**16
+# Longer than a load balancer's usual 60 s, so that it never reuses a connection that is just closing.
+_KEEP_ALIVE = 75
+
+
+class _Connection(HttpToolsProtocol):
+    """uvicorn itself waits for ever on half a request, and reads headers of any size."""
+
+    waiting_since: float | None = None  # For the client: to send a request, or to read a reply.
+    _header_bytes: int | None = 0  # None while in a body.
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.waiting_since = time.monotonic()
+        super().connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self.waiting_since is None:
+            self.waiting_since = time.monotonic()
+        if self._header_bytes is not None:
+            if self._header_bytes > MAX_HEADER_BYTES:
+                self.send_400_response(f"The headers are past the limit of {MAX_HEADER_BYTES} bytes.")
+                return
+            self._header_bytes += len(data)
+        super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._header_bytes, self.waiting_since = 0, None
+        super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        self.waiting_since = time.monotonic()
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self.waiting_since = None
+        super().resume_writing()
+
+
+class Worker(uvicorn.Server):
+    def __init__(self, app: App, settings: ProcessSettings, supervisor: Any = None) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            http=_Connection,
+            ws="websockets-sansio",
+            lifespan="on",
+            workers=settings.workers,
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            ws_max_size=app.service.settings.max_body,
+            ws_per_message_deflate=False,
+            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_graceful_shutdown=max(1, round(settings.timeout)),
+        )
+        super().__init__(config)
+        self._service, self._settings, self._supervisor = app.service, settings, supervisor
+        self._stop_at = float("inf")
+
+    def serve_on(self, listener: socket.socket) -> None:
+        gc.collect()
+        gc.freeze()  # Full collections then skip the imported modules, which would hold up every request.
+        self.run([listener])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM leaves load balancers time to see /readyz fail. Ctrl-C waits only for running requests."""
+        self._service.draining = True
+        if sig == signal.SIGTERM:
+            self._stop_at = min(self._stop_at, time.monotonic() + self._settings.drain)
+        else:
+            self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        now = time.monotonic()
+        if counter % 10 == 0:
+            for connection in list(self.server_state.connections):
+                since = connection.waiting_since if isinstance(connection, _Connection) else None
+                if since is not None and now - since > self._settings.timeout:
+                    connection.transport.abort()
+        try:
+            if self._supervisor and self._supervisor.poll():
+                self.handle_exit(self._supervisor.recv(), None)
+        except (EOFError, OSError):  # It was killed.
+            self.should_exit = True
+        if now >= self._stop_at:
+            self.should_exit = True
+        stop = await super().on_tick(counter)
+        if self._service.draining:
+            # Clients then leave between requests, and none is cut off when the rest are closed.
+            self.server_state.default_headers = [(b"connection", b"close")]
+        return stop

@@ -1,0 +1,73 @@
+"""A real `rlexport serve` process on a free loopback port."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+
+@dataclass
+class Server:
+    url: str
+    http: httpx.Client
+    process: subprocess.Popen
+    log_file: Path
+
+    @property
+    def ws_url(self):
+        return self.url.replace("http", "ws", 1) + "/ws"
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def act(self, **body):
+        """The reply to a request that must succeed."""
+        response = self.http.post("/act", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+
+@contextmanager
+def serving(*arguments, env=None):
+    command = [sys.executable, "-m", "rlexport", "serve", "--port", "0", *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as folder:
+        log_file = Path(folder, "log")
+        with open(log_file, "wb") as log:
+            process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(env or {})})
+
+        def address():
+            assert process.poll() is None, log_file.read_text()
+            return re.search(r"Serving on (http://[\d.]+:\d+)", log_file.read_text(errors="replace"))
+
+        try:
+            url = eventually(address, timeout=120)[1]
+            with httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http:
+                http.get("/healthz").raise_for_status()
+                yield Server(url, http, process, log_file)
+        finally:
+            process.send_signal(signal.SIGTERM if os.name == "nt" else signal.SIGINT)
+            try:
+                process.wait(40)
+            finally:
+                process.kill()
+
+
+def eventually(condition, timeout=30):
+    """The first true result of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never held."
+        time.sleep(0.02)
+    return result
