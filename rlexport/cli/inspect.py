@@ -94,7 +94,7 @@ def _show_experiment(given: str, root: Path, found: "list[Found]", metric: str |
         return
     trials = len({item.trial for item in found})
     print(f"{len(found)} checkpoints of {trials} {'trial' if trials == 1 else 'trials'}")
-    scores = [f"{item.metrics[metric]:.6g}" if metric in item.metrics else "-" for item in found]  # type: ignore[index]
+    scores = [f"{item.metrics[metric]:.6g}" if metric in item.metrics else "-" for item in found]
     iterations = ["-" if item.iteration is None else str(item.iteration) for item in found]
     print_table(["iteration", metric or "score", "checkpoint"], zip(iterations, scores, places, strict=True))
     print(

@@ -41,5 +41,5 @@ def sample_leaf(leaf: Leaf, random: np.random.Generator, rows: int) -> Array:
     has_low, has_high = low > -_NO_REAL_BOUND, high < _NO_REAL_BOUND
     low = np.where(has_low, low, np.where(has_high, high - 2, -1))
     high = np.where(has_high, high, low + 2)
-    values = low + (high - low) * random.random(shape)
+    values: Array = low + (high - low) * random.random(shape)
     return (values if leaf.is_float else values.round()).astype(tensor_dtype(leaf))

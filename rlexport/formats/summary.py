@@ -55,5 +55,5 @@ def _layer_text(layer: Layer) -> str:
 
 
 def _plural(kind: str) -> str:
-    head, space, tail = re.split(r"( pickled| that |$)", kind, maxsplit=1)
-    return re.sub(r"s$", "se", re.sub(r"y$", "ie", head)) + f"s{space}{tail}"
+    noun, that, rest = kind.partition(" that ")
+    return re.sub("y$", "ie", noun) + f"s{that}{rest}"

@@ -52,6 +52,7 @@ def misfit(name: str, found: object, expected: object) -> Error:
 
 def finish_layer(x: Node, name: str, kind: str, activation: str | None = None) -> Node:
     """Apply the activation, and list the layer in the spec."""
+    x.layer = None  # A layer that is activated later is listed once.
     x = ACTIVATIONS[activation or "linear"](x)
     x.layer = Layer(name, kind, x.shape, activation)
     return x

@@ -40,7 +40,8 @@ class Draft:
 
 
 def write_graphs(root: Path, description: Description) -> Draft:
-    policies, training = {}, {}
+    policies: dict[str, PolicySpec] = {}
+    training: dict[str, Array] = {}
     for policy_id, policy in description.policies.items():
         folder = root / folder_name(policy_id)
         folder.mkdir()

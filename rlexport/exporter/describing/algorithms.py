@@ -52,7 +52,7 @@ _BY_CONFIG = {
 }
 _BY_TENSOR = {
     r"log_alpha": "SAC",
-    r"actor_out|^policy_model\.": "DDPG",
+    r"actor_out|^policy_model\.|/target_policy/": "DDPG",
     r"advantage_module|value_module|/hidden_0/|action_value": "DQN",
 }
 
@@ -104,7 +104,8 @@ def _guess(context: Context) -> str:
     )
     algorithm = next(by_tensor, None)
     if not algorithm:
-        algorithm = "PG" if stored.config_kind == "merged" else "PPO"
+        has_target = any(re.search(r"/(fc_out|conv_out|values)_1/", name) for name in names)
+        algorithm = "PG" if stored.config_kind == "merged" else "APPO" if has_target else "PPO"
         context.notes.assume(
             f"Nothing records the algorithm. The weights are assumed to be {algorithm}'s, or those of one that "
             "acts alike.",

@@ -2,46 +2,47 @@
 
 import numpy as np
 
-from rlexport.exporter.describing.releases import FIRST_SEEN, NEWEST, OLDEST, Release, parse_version
+from rlexport.exporter.describing.releases import FIRST_SEEN, NEWEST, OLDEST, Release, Version, parse_version
 from rlexport.exporter.reading.checkpoint import Checkpoint, StoredPolicy
 
-_LAST_WITH_FLAT_WEIGHTS = (0, 7, 6)
-_LAST_WITH_SINGLE_FILE = (2, 0, 999)
-_FIRST_AFTER_SINGLE_FILE = (2, 1, 0)
-# In the checkpoint itself, so their absence counts even where there is no config.
-_ALWAYS_STORED = ("policy_specs", "policy_config")
+_ANY = 999
+_FIRST_WITH_NAMED_WEIGHTS, _FIRST_WITH_FOLDERS = "0.7.7", "2.1"
+# Keys whose absence says as much as their presence: from the worker's state, and from a complete config.
+_IN_EVERY_LATER_WORKER = ("policy_specs", "policy_config")
+_IN_EVERY_LATER_CONFIG = (
+    "normalize_actions",
+    "framework",
+    "_disable_preprocessor_api",
+    "_disable_action_flattening",
+)
 
 
 def date(checkpoint: Checkpoint, stored: StoredPolicy, given: object) -> Release:
-    known = given or checkpoint.ray_version
-    if known:
+    # A nightly build calls itself 2.0.0.dev0 or 3.0.0.dev0 for years on end.
+    recorded = None if "dev" in (checkpoint.ray_version or "") else checkpoint.ray_version
+    if known := given or recorded:
         return Release(parse_version(known), parse_version(known))
-    has_worker = "worker" in checkpoint.state_keys
-    earliest, latest = parse_version(OLDEST), (*parse_version(NEWEST)[:2], 999)
+    seen = {*checkpoint.state_keys, *stored.state_keys, *stored.config, *(stored.model_config or ())}
+    since, before = [OLDEST, *(FIRST_SEEN[key] for key in FIRST_SEEN.keys() & seen)], []
     if checkpoint.layout != "single-file":
-        earliest = _FIRST_AFTER_SINGLE_FILE
-    elif has_worker:
-        latest = _LAST_WITH_FLAT_WEIGHTS if isinstance(stored.weights, np.ndarray) else _LAST_WITH_SINGLE_FILE
-    seen = {*checkpoint.state_keys, *stored.state_keys, *stored.config}
-    earliest = max([earliest, *(parse_version(since) for key, since in FIRST_SEEN.items() if key in seen)])
-    if checkpoint.layout == "single-file":
-        telling = [*_ALWAYS_STORED] if has_worker else []
-        if stored.config_kind == "merged":
-            telling += [
-                "normalize_actions",
-                "framework",
-                "_disable_preprocessor_api",
-                "_disable_action_flattening",
-            ]
-        for key in telling:
-            if key not in seen:
-                major, minor, patch = parse_version(FIRST_SEEN[key])
-                before = (
-                    (major, minor, patch - 1) if patch else (major, minor - 1, 999) if minor else (1, 13, 999)
-                )
-                latest = min(latest, before)
-    if checkpoint.layout == "single-file" and has_worker and "weights" in stored.state_keys:
-        earliest = max(earliest, parse_version(FIRST_SEEN["global_timestep"]))
-    elif checkpoint.layout == "single-file" and has_worker:
-        latest = min(latest, (1, 4, 999))
-    return Release(min(earliest, latest), latest)
+        since.append(_FIRST_WITH_FOLDERS)
+    else:
+        telling = [*_IN_EVERY_LATER_CONFIG] if stored.config_kind == "merged" else []
+        if "worker" in checkpoint.state_keys:
+            telling += _IN_EVERY_LATER_WORKER
+            before.append(
+                _FIRST_WITH_NAMED_WEIGHTS if isinstance(stored.weights, np.ndarray) else _FIRST_WITH_FOLDERS
+            )
+            (since if "weights" in stored.state_keys else before).append(FIRST_SEEN["global_timestep"])
+        before += [FIRST_SEEN[key] for key in telling if key not in seen]
+    latest = min(
+        [(*parse_version(NEWEST)[:2], _ANY), *(_just_before(parse_version(text)) for text in before)]
+    )
+    return Release(min(max(map(parse_version, since)), latest), latest)
+
+
+def _just_before(version: Version) -> Version:
+    major, minor, patch = version
+    return (
+        (major, minor, patch - 1) if patch else (major, minor - 1, _ANY) if minor else (major - 1, _ANY, _ANY)
+    )

@@ -88,6 +88,13 @@ def _check_settings(hints: Hints, contexts: list[Context]) -> None:
         if key in DEFAULTS or any(context.settings.is_recorded(key) for context in contexts):
             continue
         meant = [name for name in sorted(asked) if name.endswith(f".{key}")]
-        if meant := meant or difflib.get_close_matches(key, asked, 1, 0.85):
+        if meant := meant or [name for name in sorted(asked) if _is_misspelling(key, name)]:
             raise Error("bad-argument", f"There is no setting {brief(key)}. Did you mean {meant[0]}?")
         warnings.warn(f"The setting {brief(key)} has no effect on this conversion.", stacklevel=2)
+
+
+def _is_misspelling(key: str, known: str) -> bool:
+    parts = key.split("."), known.split(".")
+    return len(parts[0]) == len(parts[1]) and all(
+        difflib.SequenceMatcher(None, *pair).ratio() > 0.85 for pair in zip(*parts, strict=True)
+    )

@@ -23,7 +23,7 @@ def _mujoco(observations: int, actions: int, force: float = 1.0) -> SpacePair:
     return Box((observations,), "float64"), _within(*[force] * actions)
 
 
-_MOUNTAIN = box(np.float32([-1.2, -0.07]), np.float32([0.6, 0.07]), (2,))  # type: ignore[arg-type]
+_MOUNTAIN = box(np.array([-1.2, -0.07], np.float32), np.array([0.6, 0.07], np.float32), (2,))
 _STANDARD: dict[str, SpacePair] = {
     r"CartPole-v[01]": (_within(4.8, _HUGE, math.radians(24), _HUGE), Discrete(2)),
     r"Pendulum-v[01]": (_within(1, 1, 8), _within(2)),

@@ -36,12 +36,15 @@ def find_spaces(context: Context) -> SpacePair:
             None if stored.observation_connectors else stored.model_observation_space
         )
     if pair := given_spaces(context):
-        if action and not _alike(action, pair[1]):
-            raise Error(
-                "mismatch",
-                f"The checkpoint records the action space {action}, not {pair[1]}. Leave out --spaces and --env.",
-            )
-        return pair[0], action or pair[1]
+        # A recorded Box may be a preprocessor's result, with the environment's own space lost.
+        observation = None if isinstance(observation, Box) else observation
+        for recorded, given in zip((observation, action), pair, strict=True):
+            if recorded and not _alike(recorded, given):
+                raise Error(
+                    "mismatch",
+                    f"The checkpoint records the space {recorded}, not {given}. Leave out --spaces and --env.",
+                )
+        return observation or pair[0], action or pair[1]
     if observation and action:
         return observation, action
     if pair := recorded_env_spaces(context.checkpoint.env):

@@ -79,7 +79,7 @@ def _space(value: Any, where: str) -> Space:
         return from_gym(value)
     try:
         space: Space = msgspec.convert(_tidy(value), Space)
-    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+    except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
         raise Error("bad-argument", f"{where} is not valid: {error}.") from error
     return space
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlexport.exporter.building.description import PolicyDescription
+from rlexport.exporter.describing.action_spaces import acted_space
 from rlexport.exporter.describing.algorithms import FAMILIES, identify
 from rlexport.exporter.describing.context import Context, Hints, Network
 from rlexport.exporter.describing.custom_parts import refuse_custom_parts
@@ -81,7 +82,11 @@ def framework(context: Context) -> str:
 
 
 def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescription:
-    (observation_space, action_space), stored = spaces, context.stored
+    observation_space, action_space, stored = (
+        spaces[0],
+        acted_space(spaces[1], context.settings),
+        context.stored,
+    )
     training: dict[str, Array] = {}
     wrappers: list[Wrapper] = []
     if context.checkpoint.layout == "rlmodule":

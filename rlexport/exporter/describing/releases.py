@@ -22,7 +22,7 @@ RULES = {
     "flat_observation_dtype": Since({"0": "float64", "1.2": "float32"}),
     "no_preference_disables_preprocessor": Since({"0": False, "1.7": True, "1.8": False, "2.1": True}),
     "model_stacks_frames": Since({"0": False, "1.2": True, "1.7": False}),
-    "atari_skips_frames": Since({"0": True, "2.3": False}),
+    "atari_skips_by_name": Since({"0": True, "2.3": False}),
     # MeanStdFilter, on both stacks.
     "filter_epsilon": Since({"0": 1e-8, "1.10": 1e-6}),
     "filter_keeps_dtype": Since({"0": False, "1.10": True}),
@@ -31,6 +31,8 @@ RULES = {
     # Actions.
     "can_stop_exploring": Since({"0": False, "0.8.2": True}),
     "normalizer": Since({"0": None, "0.8.1": "env wrapper", "1.5": "sampler"}),
+    "sorts_dict_spaces": Since({"0": False, "1.12": True}),
+    "integer_box_is_categorical": Since({"0": False, "1.4": True}),
     "unsquash_skips_unbounded": Since({"0": False, "1.11": True}),
     "unsquash_shifts_integers": Since({"0": False, "1.13": True}),
     # ModelV2.
@@ -39,6 +41,8 @@ RULES = {
     "free_log_std_in_model_v2": Since({"0": False, "0.8.6": True}),
     "torch_models_are_configurable": Since({"0": False, "0.8.6": True}),
     "torch_vision_value_activation": Since({"0": "relu", "1.0": "linear"}),
+    "torch_swish_learns_slope": Since({"0": True, "2.5": False}),
+    "attention_sees_features": Since({"0": False, "1.3": True}),
     "post_fcnet": Since({"0": False, "1.3": True}),
     "lstm_one_hot_action": Since({"0": False, "1.1": True}),
     "complex_input": Since({"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"}),
@@ -113,10 +117,11 @@ DEFAULTS: dict[str, Any] = {
     "model.symlog_obs": "auto",
     "model._use_default_native_models": False,
 }
+_PPO = {"model.vf_share_layers": False, "vf_share_layers": Since({"0": False, "1.2": None})}
 _SAC = {"normalize_actions": Since({"0": False, "0.8.1": True})}
 ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
-    "PPO": {"model.vf_share_layers": False},
-    "DDPPO": {"model.vf_share_layers": False},
+    "PPO": _PPO,
+    "DDPPO": _PPO,
     "SAC": _SAC,
     "CQL": _SAC,
     "ES": {"observation_filter": "MeanStdFilter"},
@@ -160,6 +165,7 @@ FIRST_SEEN = {
     "enable_connectors": "2.0",
     "_enable_rl_module_api": "2.3",
     "enable_rl_module_and_learner": "2.12",
+    "head_fcnet_hiddens": "2.38",
 }
 
 

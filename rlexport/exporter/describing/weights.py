@@ -20,7 +20,7 @@ from rlexport.formats.spaces import Array
 
 _MAX_ELEMENTS = 2**31
 # A torch layer may sit in a wrapper, after padding.
-_IN_WRAPPER = r"(\._model\.[01])?"
+_IN_WRAPPER = r"(\._model\.0|\._model\.1|)"
 
 
 @dataclass(frozen=True)

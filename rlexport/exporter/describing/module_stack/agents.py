@@ -62,7 +62,7 @@ def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
             f"{brief(policy_id)} served. Say so with --agent AGENT=POLICY.",
         )
     context.notes.assume(
-        f"Nothing records which agents {brief(policy_id)} served. By their names, it is assumed to be {listing(chosen)}.",
+        f"Nothing records which agents {brief(policy_id)} served. Their names suggest {listing(chosen)}.",
         " ".join(f"--agent {agent}={policy_id}" for agent in chosen),
     )
     return chosen

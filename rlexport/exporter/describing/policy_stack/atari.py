@@ -44,7 +44,10 @@ def atari_wrappers(context: Context, space: Space) -> tuple[Space, list[Wrapper]
             f"{name} is assumed to be an Atari game, which RLlib wrapped itself.",
             "--set preprocessor_pref=deepmind",
         )
-    skips = "NoFrameskip" in name and settings.rule("atari_skips_frames")
+    if settings.rule("atari_skips_by_name"):
+        skips = "NoFrameskip" in name
+    else:
+        skips = settings.get("env_config.frameskip", None) == 1
     wrappers = [
         Wrapper("NoopReset", {"noop_max": 30}),
         *[Wrapper("MaxAndSkip", {"skip": 4})] * skips,

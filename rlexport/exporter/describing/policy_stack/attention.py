@@ -18,6 +18,12 @@ _NORM = "layer_normalization"
 def attention_wrapper(
     model: Model, features: Node, reward: Node, action_space: Space, outputs: int
 ) -> Output:
+    if isinstance(model.context.stored.weights, list):
+        raise Error(
+            "no-weights",
+            "Under eager TensorFlow, RLlib saves only one tensor of each attention gate, as they share a name. "
+            "RLlib itself restores the others at random.",
+        )
     inputs = [features]
     if count := model.size("attention_use_n_prev_actions", least=0):
         if isinstance(action_space, MultiDiscrete) and not model.context.settings.flag(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rlexport.exporter.building.layers import channels_first, scalar
-from rlexport.exporter.building.nodes import cast
+from rlexport.exporter.building.nodes import cast, flatten
 from rlexport.exporter.building.recurrent import window
 from rlexport.exporter.describing.features import members
 from rlexport.exporter.describing.policy_stack.attention import attention_wrapper
@@ -35,12 +35,15 @@ def build_model(model: Model, inputs: ModelInput, action_space: Space, outputs: 
         and not model.context.settings.rule("keras_lstm")
     ):
         return _wrapped_model_v1(model, inputs, action_space, outputs)
+    bypassed = wrapper is attention_wrapper and not model.context.settings.rule("attention_sees_features")
     features = _base(replace(model, has_value=False), inputs, None).result
+    if bypassed and inputs.whole is not None:
+        features = flatten(cast(inputs.whole))
     return wrapper(model, features, inputs.reward, action_space, outputs)
 
 
 def _wrapped_model_v1(model: Model, inputs: ModelInput, action_space: Space, outputs: int) -> Output:
-    """A ModelV1 keeps no dead value branch, and a separate one is a whole network without the LSTM."""
+    """A ModelV1 keeps no dead value branch, and a separate one is a second network on top of the first."""
     if (
         inputs.whole is None
         or len(inputs.whole.shape) > 2
@@ -51,7 +54,7 @@ def _wrapped_model_v1(model: Model, inputs: ModelInput, action_space: Space, out
             "unsupported", "Before Ray 0.8.6, TensorFlow's LSTM is supported only over a plain dense network."
         )
     function, widths = model.activation("fcnet_activation"), model.sizes("fcnet_hiddens")
-    features = critic = cast(inputs.whole)
+    features = flatten(cast(inputs.whole))
     for at, width in enumerate(widths):
         features = model.dense(features, f"actor.encoder.{at}", "", f"fc{at + 1}", width, function)
     with model.weights.dead():
@@ -66,6 +69,7 @@ def _wrapped_model_v1(model: Model, inputs: ModelInput, action_space: Space, out
     )
     if not separate:
         return output
+    critic = features
     for at, width in enumerate(widths):
         critic = model.dense(critic, f"critic.encoder.{at}", "", f"fc{at + 1}", width, function)
     return Output(output.result, scalar(model.dense(critic, "critic.head.0", "", "fc_out", 1)))

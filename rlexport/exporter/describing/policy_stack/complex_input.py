@@ -23,6 +23,12 @@ def complex_input(model: Model, inputs: ModelInput, outputs: int | None) -> Outp
     )
     kinds = [_kind(member.leaf) for member in members(observed(inputs.space))]
     parts = members(inputs.parts)
+    as_built = [_kind(member.leaf) for member in members(observed(inputs.space), sort=False)]
+    if as_built != kinds and not model.context.settings.rule("sorts_dict_spaces"):
+        raise Error(
+            "unsupported",
+            f"This release gives the members of the unsorted {inputs.space} to the wrong networks.",
+        )
     results = {
         at: _member(
             replace(inner, prefix=rf"{model.prefix}{kinds[at]}_{at}\.", part=f"member.{at}"),

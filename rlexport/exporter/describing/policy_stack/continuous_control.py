@@ -39,9 +39,11 @@ def sac(model: Model, inputs: ModelInput, space: Space) -> Network:
             if settings.rule("sac_actor_inherits_model")
             else {}
         )
-        actor = replace(
-            model, section="policy_model", defaults=inherited | SAC_ACTOR_DEFAULTS, prefix=r"action_model\."
+        # A complete config lacks an option only where the user replaced the whole section.
+        defaults = (
+            inherited if model.context.stored.config_kind == "merged" else inherited | SAC_ACTOR_DEFAULTS
         )
+        actor = replace(model, section="policy_model", defaults=defaults, prefix=r"action_model\.")
         result = build_model(actor, inputs, space, rule.width(space)).result
     else:
         result = _layered_sac_actor(model, inputs, space, rule.width(space), early=kind == "early layers")

@@ -66,7 +66,6 @@ def _model(tensors: dict[str, Array], is_torch: bool, prefix: str) -> dict[str, 
     layers = _Layers(tensors, is_torch)
     found: dict[str, Any] = {
         "fcnet_hiddens": layers.widths(prefix + r"_hidden_layers\.{}", "fc_{0}(?!_)|fc{0}(?!_)", first=1),
-        "vf_share_layers": not layers.has(prefix + r"_value_branch_separate\..*", r".*/(fc|conv)_value_.*"),
         "free_log_std": layers.has(prefix + r"_append_free_log_std\..*", r"(.*/)?log_std"),
     }
     if is_torch:

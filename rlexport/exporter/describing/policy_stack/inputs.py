@@ -20,7 +20,7 @@ from rlexport.exporter.describing.features import (
 from rlexport.exporter.describing.filters import apply_filter
 from rlexport.exporter.describing.settings import invalid
 from rlexport.exporter.reading.checkpoint import Filter
-from rlexport.formats.errors import Error
+from rlexport.formats.errors import Error, brief
 from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete, Space
 
 CONNECTORS = {
@@ -42,6 +42,7 @@ class ModelInput:
 
 def model_input(context: Context, space: Space, wrapped: bool, training: dict[str, Array]) -> ModelInput:
     """`wrapped`: whether RLlib's Atari wrappers take the preprocessor's place."""
+    _require_no_observation_function(context)
     parts, stored_filter = observed(space), _filter(context)
     preprocesses = not wrapped and _preprocesses(context)
     if preprocesses:
@@ -56,11 +57,22 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
 
     wide = stored_filter and any(member.node.dtype == "float64" for member in members(parts))
     dtype = context.settings.rule("flat_observation_dtype") if wide else "float32"
-    whole = concat(flatten(cast(member.node, dtype)) for member in _in_observed_order(context, parts))
+    written, slots = _layout(context, parts)
+    whole = concat(flatten(cast(member.node, dtype)) for member in written)
     if stored_filter:
         whole = members(apply_filter(numbers(whole), stored_filter, context.settings, training))[0].node
-    pieces = _pieces(whole, members(parts, sort=False))
-    return ModelInput(space, map_features(parts, lambda _: next(pieces)), whole, _reward(context))
+    pieces = dict(zip(map(id, slots), _pieces(whole, slots), strict=True))
+    return ModelInput(space, map_features(parts, lambda slot: pieces[id(slot)]), whole, _reward(context))
+
+
+def _require_no_observation_function(context: Context) -> None:
+    settings = context.settings
+    if function := settings.get("observation_fn", settings.get("multiagent.observation_fn", None)):
+        raise Error(
+            "unsupported",
+            f"RLlib passed the observations through the observation_fn {brief(function)}, which is code. "
+            "If you apply it to them yourself, say so with --set observation_fn=null.",
+        )
 
 
 def _preprocesses(context: Context) -> bool:
@@ -99,15 +111,18 @@ def _preprocess(context: Context, feature: Feature) -> Feature:
     return feature
 
 
-def _in_observed_order(context: Context, parts: Features) -> list[Feature]:
-    """RLlib sorts a plain dict's keys, and keeps an OrderedDict's. Nothing records which the env returned."""
+def _layout(context: Context, parts: Features) -> tuple[list[Feature], list[Feature]]:
+    """The members in the order in which RLlib wrote them, and the slots that it read back.
+
+    It sorts a plain dict's keys and keeps an OrderedDict's, and nothing records which the env returned.
+    """
     own, ordered = members(parts, sort=False), members(parts)
     if own == ordered:
-        return own
+        return own, own
     stated = context.settings.get("dict_order", None)
     if stated not in (None, "sorted", "space"):
         raise invalid("dict_order", stated, "sorted or space")
-    # Each slot's preprocessor checks the shape, so sorted keys that don't fit the slots would have raised.
+    # Each slot checks the shape, so sorted keys that don't fit the slots would have raised.
     fits = all(slot.node.shape == item.node.shape for slot, item in zip(own, ordered, strict=True))
     if stated is None and fits:
         context.notes.assume(
@@ -115,7 +130,15 @@ def _in_observed_order(context: Context, parts: Features) -> list[Feature]:
             "A plain dict is assumed, which RLlib sorts. If it returned an OrderedDict, use dict_order=space.",
             "--set dict_order=sorted",
         )
-    return ordered if stated == "sorted" or (stated is None and fits) else own
+    elif stated is None and context.stored.observation_space is None:
+        context.notes.assume(
+            "The observation's keys are assumed to be given in the order that the environment's space had. "
+            "Gym sorts them unless the space was made from an OrderedDict: if it did, list them sorted.",
+            "--set dict_order=space",
+        )
+    if stated == "space" or (stated is None and not fits):
+        return own, own
+    return ordered, own if fits else ordered
 
 
 def _pieces(whole: Node, slots: list[Feature]) -> Iterator[Feature]:

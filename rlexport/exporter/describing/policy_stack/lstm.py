@@ -61,8 +61,5 @@ def _lstm_cell_weights(model: Model, inputs: int, width: int) -> tuple[Array, Ar
     )
     bias = model.weights.take(Slot("$^", tf_name("lstm_cell", "bias"), (4 * width,)))
     order = np.arange(4 * width).reshape(4, width)[[0, 2, 1, 3]].ravel()
-    return (
-        kernel[order, :inputs],
-        kernel[order, inputs:],
-        bias[order] + np.repeat(np.float32([0, 1, 0, 0]), width),
-    )  # type: ignore[arg-type]
+    forget_bias = np.repeat(np.array([0, 1, 0, 0], np.float32), width)
+    return kernel[order, :inputs], kernel[order, inputs:], bias[order] + forget_bias

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlexport.exporter.building.layers import dense
-from rlexport.exporter.building.nodes import Node
+from rlexport.exporter.building.layers import finish_layer, linear
+from rlexport.exporter.building.nodes import Node, apply, weight
 from rlexport.exporter.describing.activations import activation
 from rlexport.exporter.describing.context import Context
 from rlexport.exporter.describing.releases import DEFAULTS
 from rlexport.exporter.describing.settings import ABSENT
-from rlexport.exporter.describing.weights import Weights
+from rlexport.exporter.describing.weights import NamedWeights, Slot, Weights
+from rlexport.formats.spec import Layer
 
 
 @dataclass(frozen=True)
@@ -57,21 +58,42 @@ class Model:
         return activation(f"{self.section}.{option}", self.get(option, traceless=True))
 
     def shares_layers(self) -> bool:
+        """Named weights show it. The config can mislead: PPO once had an option of its own that overrode it."""
+        if isinstance(self.weights, NamedWeights):
+            separate = (
+                rf"{self.prefix}_value_branch_separate\..*",
+                r".*/((fc|conv)_value_|value_function/(fc|conv)).*",
+            )
+            return not self.weights.count(*separate)
         settings = self.context.settings
         if self.weights.is_torch and not settings.rule("torch_models_are_configurable"):
             return True
-        # PPO had an option of its own, which it copied over the model's after the config was logged.
-        outer = settings.get("vf_share_layers") if self.section == "model" else None
-        return (
-            outer
-            if isinstance(outer, bool) and "vf_share_layers" not in self.forced
-            else self.flag("vf_share_layers")
+        outer = (
+            None
+            if "vf_share_layers" in self.forced or self.section != "model"
+            else settings.get("vf_share_layers")
         )
+        return outer if isinstance(outer, bool) else self.flag("vf_share_layers")
 
     def dense(
         self, x: Node, name: str, torch: str, tensorflow: str, width: int, function: str = "linear"
     ) -> Node:
-        return dense(x, name, *self.weights.layer(self.prefix + torch, tensorflow, width, x.size), function)
+        y = linear(x, name, *self.weights.layer(self.prefix + torch, tensorflow, width, x.size))
+        return self.activate(y, name, "dense", torch, function)
+
+    def activate(self, x: Node, name: str, kind: str, torch: str, function: str) -> Node:
+        """RLlib's own Swish for torch had a learned slope."""
+        slope = Slot(rf"{self.prefix}{torch}\._model\.(1|2)\._beta", "", ())
+        if function == "silu" and self.weights.is_torch:
+            named = isinstance(self.weights, NamedWeights)
+            if self.weights.has(
+                slope.torch, "", not named and self.context.settings.rule("torch_swish_learns_slope")
+            ):
+                x.layer = None
+                y = x * apply("Sigmoid", x * weight(f"{name}.slope", self.weights.take(slope)))
+                y.layer = Layer(name, kind, y.shape, "swish")
+                return y
+        return finish_layer(x, name, kind, function)
 
     def _key(self, option: str) -> tuple[str, Any]:
         default = self.defaults.get(

@@ -80,6 +80,12 @@ def _layer(
     if not noisy:
         return model.dense(x, name, torch, tensorflow, width, function)
 
+    if model.weights.is_torch and not model.weights.has(rf"{torch}\.w", "", True):
+        raise Error(
+            "no-weights",
+            "This release did not save torch's noisy layers. RLlib itself restores them at random.",
+        )
+
     def take(torch_part: str, tf_part: str, *shape: int) -> Array:
         names = rf"{torch}\.{torch_part}", rf"(.*/)?{tensorflow}_{tf_part}(_\d+)?"
         return model.weights.take(Slot(*names, shape, "both" if len(shape) == 2 else "neither"))

@@ -93,5 +93,6 @@ def _stack(
             rf"{model.prefix}{torch}\.{at}", layer, item.channels, x.shape[0], *item.kernel
         )
         pads = item.pads(x.shape[1:], may_crop=model.weights.is_torch)
-        x = conv(x, f"{name}.conv.{at}", kernel, bias, item.stride, pads, function)
+        x = conv(x, f"{name}.conv.{at}", kernel, bias, item.stride, pads, "linear")
+        x = model.activate(x, f"{name}.conv.{at}", "conv", rf"{torch}\.{at}", function)
     return x
