@@ -37,6 +37,10 @@ class Case:
     def is_traced(self):
         return "code" in self.facts or self.facts["algorithm"] == "keras"
 
+    @property
+    def converts_plainly(self):
+        return not self.is_traced and "refusal" not in self.facts
+
     def episodes(self, policy_id="default_policy"):
         """RLlib's steps, with each observation typed as an environment gives it."""
         recorded = json.loads(gzip.decompress((self.folder / "expected.json.gz").read_bytes()))[policy_id]

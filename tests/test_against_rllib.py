@@ -7,7 +7,7 @@ from tests.cases import all_cases
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in all_cases() if not case.is_traced], ids=lambda case: case.name
+    "case", [case for case in all_cases() if case.converts_plainly], ids=lambda case: case.name
 )
 def test_matches(case, converted):
     for policy_id in case.facts["spaces"]:
