@@ -14,7 +14,8 @@ from rlexport.exporter.reading.scanning import Stamp, checkpoints_by_trial, fini
 from rlexport.exporter.reading.scores import iteration_and_metrics
 from rlexport.formats.errors import Error, brief, listing
 
-_RETURNS = ("env_runners/episode_return_mean", "episode_reward_mean")
+# The mean return, under each name that releases have given it.
+RETURNS = ("env_runners/episode_return_mean", "env_runners/episode_reward_mean", "episode_reward_mean")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
         if len(trials) > 1:
             names = [_name(trial, root) for trial in trials]
             metrics = _describe(next(iter(trials.values()))[0])[1]
-            example = next((name for name in _RETURNS if name in metrics), "METRIC")
+            example = next((name for name in RETURNS if name in metrics), "METRIC")
             raise Error(
                 "bad-argument",
                 f"{quoted(root)} holds checkpoints of {len(trials)} trials: {listing(names)}. "
@@ -106,13 +107,13 @@ def _remembered(_checkpoint: Path, _stamp: Stamp) -> list[tuple[int | None, dict
 
 def _best(found: list[Found], metric: str, mode: str) -> Found:
     """Of equals, the one that has trained longest."""
-    key = _full_name(metric, {name for item in found for name in item.metrics})
+    key = full_name(metric, {name for item in found for name in item.metrics})
     sign = 1 if mode == "max" else -1
     scored = [item for item in found if key in item.metrics]
     return max(scored, key=lambda item: (sign * item.metrics[key], item.iteration or 0))
 
 
-def _full_name(metric: str, names: set[str]) -> str:
+def full_name(metric: str, names: set[str]) -> str:
     """The end of a nested name will do, where only one has it."""
     slashed = metric.replace(".", "/").strip("/")
     for matches in (
@@ -135,8 +136,11 @@ def _full_name(metric: str, names: set[str]) -> str:
     import difflib
 
     near = difflib.get_close_matches(slashed[:200], sorted(names), 4, 0.4)
-    offered = dict.fromkeys([*(name for name in _RETURNS if name in names), *near] or sorted(names))
+    offered = dict.fromkeys([*(name for name in RETURNS if name in names), *near] or sorted(names))
     raise Error(
         "not-found",
         f"No checkpoint has a finite value for the metric {brief(metric)}. Try {listing(offered)}.",
     )
+
+
+_RETURNS, _full_name = RETURNS, full_name

@@ -4,7 +4,7 @@ The standard unpickler is not used, even with `find_class` replaced: it sizes al
 the file, sets state on real objects, hashes keys of any depth, and copies every array's bytes.
 """
 
-import codecs
+import re
 import struct
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,6 +18,7 @@ Constructor = Callable[[Record], Any]
 
 _VIEW_BYTES = 256  # Longer byte strings are views of the file's bytes.
 _NAME_LENGTH = 500
+_ESCAPE = re.compile(r"\\(x..|.)")  # In the repr of a Python 2 string.
 _SIZED = (str, bytes, memoryview, list, tuple, dict, set, frozenset)
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 _EMPTY = {ord("]"): list, ord("}"): dict, 0x8F: set}
@@ -207,7 +208,7 @@ class Machine:
             case "F":
                 return float(self._line())
             case "S":
-                return codecs.decode(self._line()[1:-1], "unicode-escape")
+                return _ESCAPE.sub(_unescape, self._line()[1:-1].decode("latin-1"))
             case "V":
                 return str(self._line(), "raw-unicode-escape")
             case "P":
@@ -270,6 +271,11 @@ def _named(module: Any, name: Any) -> Record:
     if module.startswith("numpy._core."):  # NumPy 2 moved these.
         module = module.replace("._core.", ".core.")
     return Record(f"{module}.{name[:_NAME_LENGTH]}")
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = match[1]
+    return chr(int(code[1:], 16)) if code[0] == "x" else {"n": "\n", "r": "\r", "t": "\t"}.get(code, code)
 
 
 def _update(target: Any, items: list[Any]) -> Any:

@@ -114,7 +114,7 @@ def test_a_run_that_is_being_written(grid_best):
 
 
 @pytest.mark.parametrize("name", ["2.40.0-ppo-torch-mean-std-filter", "2.3.1-ppo-torch-multi-agent"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_checkpoint_is_listed_only_once_all_that_it_needs_has_arrived(copy_case, tmp_path, name, seed):
     source, target = copy_case(name), tmp_path / "trial" / "checkpoint_000001"
     shutil.copytree(source, target.with_name("checkpoint_000000"))

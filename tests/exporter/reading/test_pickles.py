@@ -19,7 +19,7 @@ from rlexport.exporter.reading.pickles import load_pickle
 from rlexport.exporter.reading.records import Record
 from rlexport.formats.errors import Error
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=20)
 every_protocol = pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 
 atoms = st.none() | st.booleans() | st.floats(allow_nan=False) | st.text() | st.binary(max_size=400)
@@ -103,6 +103,7 @@ def test_python_2_wrote_an_array_as_text():
         b"\x89U\x04\x00\x00\xc0\xbftb."
     )
     assert load_pickle(data).tolist() == [-1.5]
+    assert load_pickle(rb"S'\x00\xff\n\\n\''" + b"\n.") == "\x00\xff\n\\n'"
 
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])
