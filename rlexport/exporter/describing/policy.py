@@ -1,6 +1,5 @@
 """Describing one stored policy, from its spaces to its actions."""
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -19,7 +18,7 @@ from rlexport.exporter.describing.module_stack.connectors import module_input
 from rlexport.exporter.describing.module_stack.networks import module_network
 from rlexport.exporter.describing.nameless import Order, with_nameless
 from rlexport.exporter.describing.notes import Notes
-from rlexport.exporter.describing.policy_stack.atari import atari_wrappers, model_frames
+from rlexport.exporter.describing.policy_stack.atari import atari_wrappers
 from rlexport.exporter.describing.policy_stack.inference import infer_settings
 from rlexport.exporter.describing.policy_stack.inputs import model_input
 from rlexport.exporter.describing.policy_stack.networks import policy_network
@@ -97,7 +96,6 @@ def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescript
             context.settings.inferred = infer_settings(stored.weights, is_torch, family, action_space)
         observation_space, wrappers = atari_wrappers(context, observation_space)
         inputs = model_input(context, observation_space, bool(wrappers), training)
-        inputs = dataclasses.replace(inputs, frames=model_frames(context, bool(wrappers)))
         features = inputs.parts if inputs.whole is None else numbers(inputs.whole)
 
     def build(weights: Weights) -> Network:

@@ -21,7 +21,7 @@ RULES = {
     "ram_subtraction_wraps": Since({"0": True, "1.3": False}),
     "flat_observation_dtype": Since({"0": "float64", "1.2": "float32"}),
     "no_preference_disables_preprocessor": Since({"0": False, "1.7": True, "1.8": False, "2.1": True}),
-    "model_stacks_frames": Since({"0": False, "1.2": True, "1.7": False}),
+    "atari_leaves_frames_to_model": Since({"0": False, "1.2": True, "1.3": False}),
     "atari_skips_by_name": Since({"0": True, "2.3": False}),
     # MeanStdFilter, on both stacks.
     "filter_epsilon": Since({"0": 1e-8, "1.10": 1e-6}),
@@ -43,6 +43,7 @@ RULES = {
     "torch_vision_value_activation": Since({"0": "relu", "1.0": "linear"}),
     "torch_swish_learns_slope": Since({"0": True, "2.5": False}),
     "attention_sees_features": Since({"0": False, "1.3": True}),
+    "connectors_keep_attention_memory": Since({"0": False, "2.3": True}),
     "post_fcnet": Since({"0": False, "1.3": True}),
     "lstm_one_hot_action": Since({"0": False, "1.1": True}),
     "complex_input": Since({"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"}),

@@ -13,16 +13,6 @@ _SCREENS = ((210, 160, 3), (250, 160, 3))
 _FRAMES = 4
 
 
-def model_frames(context: Context, wrapped: bool) -> int:
-    """How many frames the model stacks itself, as it did for a few releases."""
-    settings = context.settings
-    if settings.get("model.num_framestacks") == "auto":
-        stacks = wrapped and settings.flag("model.framestack") and settings.rule("model_stacks_frames")
-        return _FRAMES if stacks else 0
-    frames = settings.size("model.num_framestacks", least=0)
-    return frames if frames > 1 and settings.rule("model_stacks_frames") else 0
-
-
 def atari_wrappers(context: Context, space: Space) -> tuple[Space, list[Wrapper]]:
     """The space behind the wrappers, and the wrappers, innermost first. None for any other environment."""
     settings = context.settings
@@ -34,9 +24,11 @@ def atari_wrappers(context: Context, space: Space) -> tuple[Space, list[Wrapper]
     sure = signs or bool(_SURELY_ATARI.fullmatch(name))
     if not (sure or _PERHAPS_ATARI.fullmatch(name)) or settings.get("preprocessor_pref") != "deepmind":
         return space, []
-    size, in_model = settings.size("model.dim"), model_frames(context, wrapped=True)
-    frames = _FRAMES if settings.flag("model.framestack") and not in_model else 1
-    wrapped = Box((size, size) if in_model else (size, size, frames), "uint8", 0, 255)
+    size, stacks = settings.size("model.dim"), settings.get("model.num_framestacks")
+    # Some releases left the stacking to the model, which by default then did none.
+    flat = settings.rule("atari_leaves_frames_to_model") if stacks == "auto" else stacks not in (0, 1, None)
+    frames = _FRAMES if settings.flag("model.framestack") and not flat else 1
+    wrapped = Box((size, size) if flat else (size, size, frames), "uint8", 0, 255)
     if space.shape not in (wrapped.shape, *_SCREENS):
         return space, []
     if not sure and not settings.is_given("preprocessor_pref"):

@@ -1,8 +1,10 @@
 """The attention wrapper (GTrXL)."""
 
+from collections.abc import Callable
+
 from rlexport.exporter.building.attention import Gate, Unit, gtrxl_unit
 from rlexport.exporter.building.layers import scalar
-from rlexport.exporter.building.nodes import Node, concat, flatten
+from rlexport.exporter.building.nodes import Node, concat, flatten, take
 from rlexport.exporter.building.recurrent import window
 from rlexport.exporter.describing.policy_stack.lstm import previous_actions
 from rlexport.exporter.describing.policy_stack.model import Model, Output
@@ -24,21 +26,10 @@ def attention_wrapper(
             "Under eager TensorFlow, RLlib saves only one tensor of each attention gate, as they share a name. "
             "RLlib itself restores the others at random.",
         )
-    inputs = [features]
-    if count := model.size("attention_use_n_prev_actions", least=0):
-        if isinstance(action_space, MultiDiscrete) and not model.context.settings.flag(
-            "_disable_action_flattening", False
-        ):
-            raise Error(
-                "unsupported",
-                "Attention over previous MultiDiscrete actions is not supported: RLlib mixes them up.",
-            )
-        inputs.append(previous_actions(action_space, count))
-    if count := model.size("attention_use_n_prev_rewards", least=0):
-        inputs.append(flatten(window(reward, "previous_rewards", count)))
+    memory = model.size("attention_memory_inference", traceless=True)
+    inputs = [features, *_history(model, reward, action_space, memory)]
     width = model.size("attention_dim")
     x = model.dense(concat(inputs), "actor.gtrxl.input", r"gtrxl\.linear_layer", _DENSE, width)
-    memory = model.size("attention_memory_inference", traceless=True)
     for at in range(model.size("attention_num_transformer_units")):
         x = gtrxl_unit(x, f"actor.gtrxl.{at}", _unit(model, at, width), memory)
     model.weights.explain(r".*\._rel_pos_embedding\.inverse_freq", "$^")
@@ -46,6 +37,41 @@ def attention_wrapper(
     with model.weights.dead(not model.has_value):
         value = model.dense(x, "critic.head.0", "_value_branch", _DENSE, 1)
     return Output(result, scalar(value) if model.has_value else None)
+
+
+def _history(model: Model, reward: Node, space: Space, memory: int) -> list[Node]:
+    settings = model.context.settings
+    actions, rewards = (
+        model.size(f"attention_use_n_prev_{name}", least=0) for name in ("actions", "rewards")
+    )
+    connected = model.context.stored.observation_connectors is not None
+    if connected and not settings.rule("connectors_keep_attention_memory"):
+        raise Error("unsupported", "Attention with enable_connectors is supported from Ray 2.3 on.")
+    if (
+        actions
+        and isinstance(space, MultiDiscrete)
+        and not settings.flag("_disable_action_flattening", False)
+    ):
+        raise Error(
+            "unsupported",
+            "Attention over previous MultiDiscrete actions is not supported: RLlib mixes them up.",
+        )
+
+    def recent(last: Callable[[int], Node], count: int) -> Node:
+        """RLlib's connector reads its buffer one step early, and at the buffer's start wraps to the newest."""
+        if not connected:
+            return flatten(last(count))
+        if count < max(memory, actions, rewards):
+            return flatten(take(last(count + 1), 0, 0, count))
+        steps = last(count)
+        parts = [take(steps, 0, count - 1, count), *[take(steps, 0, 0, count - 1)] * (count > 1)]
+        return flatten(concat(parts, axis=0))
+
+    histories = [
+        (lambda count: previous_actions(space, count), actions),
+        (lambda count: window(reward, "previous_rewards", count), rewards),
+    ]
+    return [recent(last, count) for last, count in histories if count]
 
 
 def _unit(model: Model, at: int, width: int) -> Unit:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from rlexport.exporter.building.layers import channels_first, scalar
 from rlexport.exporter.building.nodes import cast, flatten
-from rlexport.exporter.building.recurrent import window
 from rlexport.exporter.describing.features import members
 from rlexport.exporter.describing.policy_stack.attention import attention_wrapper
 from rlexport.exporter.describing.policy_stack.complex_input import complex_input
@@ -77,8 +76,15 @@ def _wrapped_model_v1(model: Model, inputs: ModelInput, action_space: Space, out
 
 def _base(model: Model, inputs: ModelInput, outputs: int | None) -> Output:
     whole = inputs.whole
-    if whole is not None and inputs.frames:
-        return vision(model, window(cast(whole), "frames", inputs.frames), outputs)
+    stacks = (
+        model.get("num_framestacks") not in ("auto", 0, 1, None)
+        and whole is not None
+        and len(whole.shape) == 2
+    )
+    if stacks and model.weights.shape_of(rf"{model.prefix}_convs\..*", ".*/conv1/kernel"):
+        raise Error(
+            "unsupported", "Frame stacking inside the model (model.num_framestacks) is not supported."
+        )
     if whole is not None and len(whole.shape) == 3 and isinstance(members(inputs.parts)[0].leaf, Box):
         return vision(model, channels_first(whole), outputs)
     if whole is None or _is_complex(model, inputs):

@@ -37,7 +37,6 @@ class ModelInput:
     parts: Features  # What a model finds under "obs": nested again, if the preprocessor flattened it.
     whole: Node | None  # As one tensor. None for a nested or discrete observation with the preprocessor off.
     reward: Node
-    frames: int = 0  # How many frames the model stacks itself.
 
 
 def model_input(context: Context, space: Space, wrapped: bool, training: dict[str, Array]) -> ModelInput:

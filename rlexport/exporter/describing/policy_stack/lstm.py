@@ -21,7 +21,7 @@ def previous_actions(space: Space, count: int, *, one_hot: bool = True) -> Node:
         counted = Discrete(leaf.n) if isinstance(leaf, Discrete) else leaf
         parts.append(encode_leaf(raw, counted) if one_hot else flatten(cast(raw)))
         padding.append(_action_zero(leaf) if one_hot else np.zeros(raw.size))
-    return flatten(earlier(concat(parts), "previous_actions", count, np.concatenate(padding)))
+    return earlier(concat(parts), "previous_actions", count, np.concatenate(padding))
 
 
 def _action_zero(leaf: Leaf) -> Array:
@@ -40,7 +40,9 @@ def lstm_wrapper(model: Model, features: Node, reward: Node, action_space: Space
     both = model.flag("lstm_use_prev_action_reward")
     inputs = [features]
     if both or model.flag("lstm_use_prev_action"):
-        inputs.append(previous_actions(action_space, 1, one_hot=settings.rule("lstm_one_hot_action")))
+        inputs.append(
+            flatten(previous_actions(action_space, 1, one_hot=settings.rule("lstm_one_hot_action")))
+        )
     if both or model.flag("lstm_use_prev_reward"):
         inputs.append(flatten(reward))
     x, width = concat(inputs), model.size("lstm_cell_size")
