@@ -1,14 +1,19 @@
 """Replaying the inputs and outputs that were recorded at conversion, to show that an engine agrees."""
 
+import logging
+from collections.abc import Iterable
+
 import numpy as np
 
 from rlexport.formats.artifact import Bundle, decode_tensors
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array
-from rlexport.formats.spec import PROBES_FILE
+from rlexport.formats.spec import PROBES_FILE, GraphName
 from rlexport.runtime.engines.base import Engine
 
 TOLERANCE = 1e-4
+# For a reduced precision. Past this, the network's numbers don't fit it.
+REDUCED_TOLERANCE = 0.1
 
 
 def row_differences(found: Array, expected: Array) -> Array:
@@ -27,17 +32,27 @@ def row_differences(found: Array, expected: Array) -> Array:
     return worst
 
 
-def probe_differences(bundle: Bundle, engine: Engine) -> dict[str, float]:
+def probe_differences(
+    bundle: Bundle, engine: Engine, graphs: Iterable[GraphName] | None = None
+) -> dict[str, float]:
     """The largest difference in each output, by `graph/output`."""
     probes = decode_tensors(bundle.probes, PROBES_FILE)
-    differences = {}
-    for name, graph in bundle.policy.graphs.items():
+    batches = [probes]
+    batches += [
+        {key: array[np.arange(size) % len(array)] for key, array in probes.items()}
+        for size in engine.batch_sizes
+    ]
+    differences: dict[str, float] = {}
+    for name in graphs or bundle.policy.graphs:
+        graph = bundle.policy.graphs[name]
         try:
-            outputs = engine.run(name, [probes[f"input/{tensor.name}"] for tensor in graph.inputs])
-            for tensor, output in zip(graph.outputs, outputs, strict=True):
-                key = f"{name}/{tensor.name}"
-                fits = (output.dtype, output.shape) == (tensor.dtype, (len(probes[key]), *tensor.shape))
-                differences[key] = float(row_differences(output, probes[key]).max()) if fits else np.inf
+            for batch in batches:
+                outputs = engine.run(name, [batch[f"input/{tensor.name}"] for tensor in graph.inputs])
+                for tensor, output in zip(graph.outputs, outputs, strict=True):
+                    key = f"{name}/{tensor.name}"
+                    fits = (output.dtype, output.shape) == (tensor.dtype, (len(batch[key]), *tensor.shape))
+                    gap = float(row_differences(output, batch[key]).max()) if fits else np.inf
+                    differences[key] = max(gap, differences.get(key, 0))
         except Error:
             raise
         except Exception as error:  # Each engine has exceptions of its own.
@@ -47,11 +62,29 @@ def probe_differences(bundle: Bundle, engine: Engine) -> dict[str, float]:
     return differences
 
 
-def replay_probes(bundle: Bundle, engine: Engine) -> None:
-    output, worst = max(probe_differences(bundle, engine).items(), key=lambda item: item[1])
-    if worst > TOLERANCE:
+def replay_probes(bundle: Bundle, engine: Engine, graphs: Iterable[GraphName] | None = None) -> None:
+    differences = probe_differences(bundle, engine, graphs)
+    if engine.precision == "float32":
+        _require(differences, TOLERANCE, engine, "Use another engine or device.")
+        return
+    # Rounding may tip a close choice, and with it whatever remembers the choice. The network itself must hold.
+    network = {key: gap for key, gap in differences.items() if key in ("act/dist_inputs", "value/value")}
+    _require(network, REDUCED_TOLERANCE, engine, f"This policy can't run in {engine.precision}: use float32.")
+    action = max(gap for key, gap in differences.items() if key.startswith("act/action"))
+    logging.getLogger("rlexport").warning(
+        "%s moves the probes' dist_inputs by up to %.2g, where float32 stays within %g, and %s.",
+        engine.precision,
+        differences["act/dist_inputs"],
+        TOLERANCE,
+        "changes an action" if action == np.inf else f"their actions by up to {action:.2g}",
+    )
+
+
+def _require(differences: dict[str, float], tolerance: float, engine: Engine, cure: str) -> None:
+    output, worst = max(differences.items(), key=lambda item: item[1])
+    if worst > tolerance:
         raise Error(
             "mismatch",
             f"{engine.name} on {engine.device} does not give the answers recorded at conversion: {output} is "
-            f"off by {worst:.2g}, and {TOLERANCE} is allowed. Use another engine or device.",
+            f"off by {worst:.2g}, and {tolerance} is allowed. {cure}",
         )

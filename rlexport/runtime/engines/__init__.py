@@ -1,17 +1,99 @@
 """Choosing an engine and a device."""
 
+import logging
+from collections.abc import Callable, Sequence
+
 from rlexport.formats.artifact import Bundle
-from rlexport.formats.errors import Error, brief
-from rlexport.runtime.engines.base import Engine, EngineOptions
+from rlexport.formats.errors import Error, brief, import_extra
+from rlexport.runtime.engines.base import ENGINES, Engine, EngineOptions
+from rlexport.runtime.engines.cards import Card, find_card, list_cards
+from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
 from rlexport.runtime.probes import replay_probes
+
+_GPU_ORDER = ("torch", "onnxruntime", "tensorflow")
+_log = logging.getLogger("rlexport")
 
 
 def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
-    """An engine that has passed the artifact's probes."""
+    """A warm engine that has passed the artifact's probes."""
+    passed_over: list[Error] = []
+    engine = None
+    if options.device.startswith("cuda"):
+        engine = _first(bundle, options, [find_card(options.device)], passed_over)
+    elif options.device == "auto":
+        try:
+            cards = list_cards()
+        except Error as error:
+            passed_over.append(error)
+        else:
+            engine = _first(bundle, options, cards, passed_over)
+            if engine is None:  # Worth a warning: a card is there, and will idle.
+                _log.warning("No GPU runs this policy, so the CPU will. %s", _reasons(passed_over))
+    failures = passed_over
+    if engine is None and not options.device.startswith("cuda"):
+        failures = []
+        engine = _first(bundle, options, [None], failures)
+        passed_over += failures
+    if engine is None:
+        # A framework that is merely not installed is the least telling cause.
+        telling = next((error for error in failures if error.code != "needs-extra"), failures[0])
+        raise telling if len(failures) == 1 else Error(telling.code, _reasons(failures, "\n"))
+    why = _reasons(passed_over) or "It passed the probes."
+    _log.info("%s runs on %s, %s. %s", brief(bundle.policy_id), engine.name, engine.device, why)
+    if engine.precision != options.precision:
+        _log.warning("%s on %s has no %s: it runs in float32.", engine.name, engine.device, options.precision)
+    return engine
+
+
+def engine_class(name: str) -> Callable[[Bundle, EngineOptions, Card | None], Engine]:
+    """Imports the engine's framework. The class takes the card to run on, or None for the CPU."""
+    if name == "torch":
+        import_extra("torch", "torch", "The torch engine")
+        from rlexport.runtime.engines.on_torch.engine import TorchEngine
+
+        return TorchEngine
+    if name == "tensorflow":
+        from rlexport.runtime.engines.on_tensorflow.engine import TensorFlowEngine
+
+        return TensorFlowEngine
     from rlexport.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 
-    if options.engine not in ("auto", "onnxruntime") or options.device not in ("auto", "cpu"):
-        raise Error("bad-argument", f"There is no engine {brief(options.engine)} on {brief(options.device)}.")
-    engine = OnnxRuntimeEngine(bundle, options)
-    replay_probes(bundle, engine)
+    return OnnxRuntimeEngine
+
+
+def start_engine(name: str, bundle: Bundle, options: EngineOptions, card: Card | None) -> Engine:
+    """This engine on this device, or an Error."""
+    device = card.device if card else "cpu"
+    try:
+        engine = engine_class(name)(bundle, options, card)
+        replay_probes(bundle, engine)
+    except Error:
+        raise
+    except Exception as error:  # Each framework has exceptions of its own.
+        if is_out_of_memory(error):
+            raise no_memory(device) from error
+        raise Error(
+            "no-device" if card else "unsupported",
+            f"{name} on {device} can't start ({brief(str(error), 300)}): use another engine or device.",
+        ) from error
     return engine
+
+
+def _first(
+    bundle: Bundle, options: EngineOptions, cards: Sequence[Card | None], failures: list[Error]
+) -> Engine | None:
+    for card in cards:
+        order = _GPU_ORDER if card else ENGINES
+        for name in order if options.engine == "auto" else [options.engine]:
+            try:
+                return start_engine(name, bundle, options, card)
+            except Error as error:
+                # A copy, since the traceback would keep the failed engine's memory.
+                failures.append(Error(error.code, error.message))
+                if card is None and error.code not in ("unsupported", "needs-extra"):
+                    return None  # On the CPU the fault is the artifact's, and no other engine would help.
+    return None
+
+
+def _reasons(errors: Sequence[Error], separator: str = " ") -> str:
+    return separator.join(dict.fromkeys(error.message for error in errors))

@@ -12,16 +12,27 @@ from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.base import Engine, EngineOptions, RowCall
+from rlexport.runtime.engines.cards import Card
+from rlexport.runtime.engines.memory import is_out_of_memory, no_memory, run_splitting
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
+
+_CUDA = "CUDAExecutionProvider"
 
 
 class Session:
     """One graph. It is given bytes, never a path: ONNX Runtime would map the file, and follow its changes."""
 
     def __init__(
-        self, model: bytes, weights: bytes, graph: Graph, threads: int, *, tuned: bool = True
+        self,
+        model: bytes,
+        weights: bytes,
+        graph: Graph,
+        threads: int,
+        *,
+        tuned: bool = True,
+        cuda: dict[str, Any] | None = None,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
@@ -34,12 +45,23 @@ class Session:
         options.add_external_initializers_from_files_in_memory(
             [WEIGHTS_FILE], [np.frombuffer(weights, np.uint8)], [len(weights)]
         )
+        providers = [(_CUDA, cuda)] if cuda else ["CPUExecutionProvider"]
         try:
             self._session = onnxruntime.InferenceSession(
-                model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                model, options, providers=providers, enable_fallback=False
             )
         except Exception as error:  # Its exception classes share no base.
-            raise Error("corrupt", f"ONNX Runtime can't load the graph: {error}") from error
+            if is_out_of_memory(error):
+                raise no_memory(f"cuda:{cuda['device_id']}" if cuda else "cpu") from error
+            message = f"ONNX Runtime can't load the graph: {error}"
+            if type(error).__name__ == "NotImplemented":  # It has no kernel for that operator and type.
+                raise Error("unsupported", message) from error
+            raise Error("no-device" if cuda else "corrupt", message) from error
+        if cuda and _CUDA not in self._session.get_providers():  # It only logs that, and takes the CPU.
+            raise Error(
+                "no-device",
+                "onnxruntime-gpu can't load its CUDA and cuDNN libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'.",
+            )
         self._weights = weights  # The session may point into them.
         self._graph = graph
         self._inputs = [tensor.name for tensor in graph.inputs]
@@ -74,17 +96,40 @@ class Session:
 
 class OnnxRuntimeEngine(Engine):
     name = "onnxruntime"
-    device = "cpu"
 
-    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
-        threads = options.threads or usable_cpus()
+    def __init__(self, bundle: Bundle, options: EngineOptions, card: Card | None = None) -> None:
+        self.device = card.device if card else "cpu"
+        threads = int(options.threads or usable_cpus())
+        cuda = _cuda_settings(card, options, len(bundle.graphs)) if card else None
         self._sessions = {
-            name: Session(bundle.graphs[name], bundle.weights, graph, threads)
+            name: Session(bundle.graphs[name], bundle.weights, graph, threads, cuda=cuda)
             for name, graph in bundle.policy.graphs.items()
         }
 
     def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
-        return self._sessions[graph].run(inputs)
+        if self.device == "cpu":
+            return self._sessions[graph].run(inputs)
+        return run_splitting(self._sessions[graph].run, inputs, self.device)
 
     def row_call(self, graph: GraphName) -> RowCall:
-        return self._sessions[graph].row_call()
+        # On a card, a bound input is uploaded when it is bound, and later changes to it would go unseen.
+        return self._sessions[graph].row_call() if self.device == "cpu" else super().row_call(graph)
+
+
+def _cuda_settings(card: Card, options: EngineOptions, sessions: int) -> dict[str, Any]:
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise Error(
+            "no-device",
+            "This onnxruntime is a CPU-only build: pip uninstall onnxruntime, then "
+            "pip install 'onnxruntime-gpu[cuda,cudnn]'.",
+        )
+    onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
+    cap = card.cap(options.gpu_memory)
+    return {
+        "device_id": card.number,
+        "use_tf32": 0,
+        "arena_extend_strategy": "kSameAsRequested",
+        # The default times every algorithm for each new batch size, with all the memory that it can get.
+        "cudnn_conv_algo_search": "HEURISTIC",
+        **({} if cap is None else {"gpu_mem_limit": cap // sessions}),
+    }

@@ -1,0 +1,78 @@
+"""The TensorFlow engine."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import onnx
+import tensorflow as tf
+
+from rlexport.formats.artifact import Bundle
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import GraphName
+from rlexport.runtime.cpus import usable_cpus
+from rlexport.runtime.engines.base import Engine, EngineOptions
+from rlexport.runtime.engines.cards import Card
+from rlexport.runtime.engines.memory import run_splitting
+from rlexport.runtime.engines.on_tensorflow.graph import eagerly, run_traced, trace
+
+
+class TensorFlowEngine(Engine):
+    name = "tensorflow"
+
+    def __init__(self, bundle: Bundle, options: EngineOptions, card: Card | None = None) -> None:
+        self.device = card.device if card else "cpu"
+        self._place = f"/GPU:{card.number}" if card else "/CPU:0"
+        try:
+            if options.threads or not tf.config.threading.get_intra_op_parallelism_threads():
+                tf.config.threading.set_intra_op_parallelism_threads(int(options.threads or usable_cpus()))
+        except RuntimeError:
+            pass  # TensorFlow is running already, on the threads that the program chose.
+        if card:
+            _claim(card, options.gpu_memory)
+        self._outputs = {
+            name: [tensor.name for tensor in graph.outputs] for name, graph in bundle.policy.graphs.items()
+        }
+        self._variables: dict[str, Any] = {}
+        with eagerly(), tf.device(self._place):
+            self._functions = {
+                name: trace(onnx.load_model_from_string(data), bundle.weights, self._variables)
+                for name, data in bundle.graphs.items()
+            }
+
+    def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
+        return run_splitting(partial(self._run, graph), inputs, self.device)
+
+    def _run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
+        with eagerly(), tf.device(self._place):
+            return run_traced(self._functions[graph], inputs, self._outputs[graph])
+
+
+def _claim(card: Card, gpu_memory: str | None) -> None:
+    """Check that TensorFlow can use the card, and cap what it may take there."""
+    install = "pip install 'tensorflow[and-cuda]' on Linux, or use --device cpu."
+    if not tf.test.is_built_with_cuda():
+        raise Error("no-device", f"TensorFlow {tf.__version__} is a CPU-only build: {install}")
+    cards = tf.config.list_physical_devices("GPU")
+    if card.number >= len(cards):
+        raise Error(
+            "no-device", f"TensorFlow can't load its CUDA libraries, or can't use {card.name}: {install}"
+        )
+    if tf.config.get_visible_devices("GPU")[: card.number + 1] != cards[: card.number + 1]:
+        # Its numbers would differ from the driver's, and it runs on the CPU what it can't place.
+        raise Error(
+            "no-device", f"This program hid cards from TensorFlow: use another engine for {card.device}."
+        )
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    if (cap := card.cap(gpu_memory)) is not None:
+        limit = [tf.config.LogicalDeviceConfiguration(memory_limit=cap >> 20)]
+        if tf.config.get_logical_device_configuration(cards[card.number]) == limit:
+            return
+        try:
+            tf.config.set_logical_device_configuration(cards[card.number], limit)
+        except (RuntimeError, ValueError) as error:
+            raise Error(
+                "no-device",
+                "TensorFlow is set up already, and takes no cap now: load the policy before you use it.",
+            ) from error

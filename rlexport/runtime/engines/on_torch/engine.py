@@ -1,0 +1,92 @@
+"""The torch engine."""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import onnx
+import torch
+from torch import Tensor
+
+from rlexport.formats.artifact import Bundle, decode_tensors
+from rlexport.formats.errors import brief
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import PROBES_FILE, GraphName
+from rlexport.runtime.cpus import usable_cpus
+from rlexport.runtime.engines.base import Engine, EngineOptions
+from rlexport.runtime.engines.cards import Card
+from rlexport.runtime.engines.memory import run_splitting
+from rlexport.runtime.engines.on_torch import cuda
+from rlexport.runtime.engines.on_torch.graph import Key, TorchGraph
+from rlexport.runtime.engines.on_torch.operators import OPERATORS
+from rlexport.runtime.engines.on_torch.staging import Bucket, Recorder, run_once
+from rlexport.runtime.engines.program import read_program
+
+# Past the last, launching kernels is a small part of the time, and fixed buffers would only hold memory.
+BUCKET_SIZES = (1, 4, 16, 64, 256)
+_HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class TorchEngine(Engine):
+    name = "torch"
+
+    def __init__(self, bundle: Bundle, options: EngineOptions, card: Card | None = None) -> None:
+        self.device = card.device if card else "cpu"
+        self.precision = "float32" if options.precision == "tf32" and not card else options.precision
+        if card:
+            cuda.claim(card, options.gpu_memory)
+        threads = int(options.threads or min(torch.get_num_threads(), usable_cpus()))
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        self._graphs: dict[GraphName, TorchGraph] = {}
+        self._buckets: dict[GraphName, list[Bucket]] = {name: [] for name in bundle.graphs}
+        shared: dict[Key, Tensor] = {}
+        for name, data in bundle.graphs.items():
+            program = read_program(onnx.load_model_from_string(data), bundle.weights, self.name, OPERATORS)
+            with self._working():
+                self._graphs[name] = TorchGraph(program, self.device, shared, _HALVES.get(self.precision))
+        if card:
+            self.record_buckets(bundle, cuda.GraphRecorder(self.device))
+
+    def record_buckets(self, bundle: Bundle, record: Recorder) -> None:
+        """Smallest first, until one fails. Batches that no bucket holds run operator by operator."""
+        self.batch_sizes = (*BUCKET_SIZES, BUCKET_SIZES[-1] + 1)
+        probes = decode_tensors(bundle.probes, PROBES_FILE)
+        gc.collect()  # An old engine's graphs must not be freed in the middle of a capture.
+        for size in BUCKET_SIZES:
+            for name, graph in self._graphs.items():
+                example = [probes[f"input/{tensor.name}"] for tensor in bundle.policy.graphs[name].inputs]
+                try:
+                    with self._working():
+                        self._buckets[name].append(Bucket(graph, size, example, self.device, record))
+                except RuntimeError as error:
+                    logging.getLogger("rlexport").warning(
+                        "No CUDA graph from batch size %d up, so those batches are slower: %s",
+                        size,
+                        brief(str(error), 200),
+                    )
+                    return
+
+    def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
+        return run_splitting(partial(self._run, graph), inputs, self.device)
+
+    def _run(self, name: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
+        graph, rows = self._graphs[name], len(inputs[0])
+        for bucket in self._buckets[name]:
+            if 0 < rows <= bucket.size:
+                with cuda.LOCK:
+                    return graph.finish(bucket.run(inputs))
+        with self._working():
+            return graph.finish(run_once(graph, inputs, self.device))
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Shuts out the modes that the calling program may be in."""
+        with torch.inference_mode(False), torch.autocast(self.device.partition(":")[0], enabled=False):
+            if self.device == "cpu":
+                yield
+            else:
+                with cuda.LOCK, torch.cuda.device(self.device), cuda.tf32(self.precision == "tf32"):
+                    yield
