@@ -10,6 +10,7 @@ import torch
 
 import rlexport
 from benchmarks import models
+from rlexport.runtime.cpus import usable_cpus
 
 BATCH = 1024
 TARGETS = {1: 12, BATCH: 3}
@@ -18,7 +19,7 @@ TARGETS = {1: 12, BATCH: 3}
 def rllib_call(module, observations):
     """The module's part of a greedy step, as RLlib's sampler takes it. Its connectors would come on top."""
     distribution = module.get_inference_action_dist_cls()
-    state = {name: part.repeat(len(observations), 1) for name, part in module.get_initial_state().items()}
+    state = {name: part.repeat(len(observations), 1, 1) for name, part in module.get_initial_state().items()}
 
     def call():
         nonlocal state
@@ -75,6 +76,8 @@ def main():
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
+    torch.set_num_threads(usable_cpus())  # As rlexport does. `taskset -c 0` gives both one core.
+    print(f"Cores: {usable_cpus()}\n")
     print("| model | batch | RLlib, µs | rlexport, µs | ratio | target |\n|" + " --- |" * 6)
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:

@@ -9,9 +9,18 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __version__ = "0.1.0"
 
 if _TYPE_CHECKING:
+    from rlexport.client.remote import connect as connect
     from rlexport.exporter.convert import convert as convert
     from rlexport.formats.artifact import Artifact as Artifact
     from rlexport.formats.errors import Error as Error
+    from rlexport.integrations.evaluation.evaluate import evaluate as evaluate
+    from rlexport.integrations.evaluation.results import Evaluation as Evaluation
+    from rlexport.integrations.ray_serve import ray_serve_app as ray_serve_app
+    from rlexport.integrations.warm_starting.config import warm_start_config as warm_start_config
+    from rlexport.integrations.warm_starting.start import warm_start as warm_start
+    from rlexport.integrations.watching.background import Watch as Watch
+    from rlexport.integrations.watching.background import watch as watch
+    from rlexport.integrations.watching.callback import watch_callback as watch_callback
     from rlexport.runtime.local import load as load
     from rlexport.runtime.policy import Decision as Decision
     from rlexport.runtime.policy import Episode as Episode
@@ -23,9 +32,18 @@ _HOMES = {
     "Decision": "runtime.policy",
     "Episode": "runtime.policy",
     "Error": "formats.errors",
+    "Evaluation": "integrations.evaluation.results",
     "Policy": "runtime.policy",
+    "Watch": "integrations.watching.background",
+    "connect": "client.remote",
     "convert": "exporter.convert",
+    "evaluate": "integrations.evaluation.evaluate",
     "load": "runtime.local",
+    "ray_serve_app": "integrations.ray_serve",
+    "warm_start": "integrations.warm_starting.start",
+    "warm_start_config": "integrations.warm_starting.config",
+    "watch": "integrations.watching.background",
+    "watch_callback": "integrations.watching.callback",
 }
 __all__ = list(_HOMES)
 

@@ -1,11 +1,11 @@
 """A policy that runs in this process."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle
 from rlexport.formats.errors import Error, brief
-from rlexport.formats.sources import fetched
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE
 from rlexport.formats.state import State
@@ -15,7 +15,14 @@ from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_
 
 
 def load(
-    artifact: str | os.PathLike[str], *, policy: str | None = None, engine: str = "auto", device: str = "cpu"
+    artifact: str | os.PathLike[str],
+    *,
+    policy: str | None = None,
+    engine: str = "auto",
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: str = "float32",
+    gpu_memory: str | None = None,
 ) -> "LocalPolicy":
     """Open an artifact's policy, after checking its files and replaying its probes.
 
@@ -24,12 +31,23 @@ def load(
         policy: A policy's or an agent's id. Needed only where there are several.
         engine: "auto", "onnxruntime", "torch" or "tensorflow".
         device: "cpu", "cuda", "cuda:N" or "auto".
+        threads: CPU threads for one batch. By default, the cores that this process may use.
+        precision: "float32", or with the torch engine "tf32", "float16" or "bfloat16".
+        gpu_memory: A cap, such as "2GiB" or "25%".
     """
     if not isinstance(artifact, str | os.PathLike):
         raise Error("bad-argument", f"Expected an artifact's path or URL, but got {brief(artifact)}.")
+    options = EngineOptions(engine, device, threads, precision, gpu_memory)
+    return LocalPolicy(_read(artifact, policy), options)
+
+
+def _read(artifact: str | os.PathLike[str], policy: str | None) -> Bundle:
+    if os.path.isdir(artifact):  # Spares the usual case the imports that fetching takes.
+        return read_bundle(Path(artifact), policy)
+    from rlexport.formats.sources import fetched
+
     with fetched(artifact) as folder:
-        bundle = read_bundle(folder, policy)
-    return LocalPolicy(bundle, EngineOptions(engine, device))
+        return read_bundle(folder, policy)
 
 
 class LocalPolicy(Policy):
@@ -106,26 +124,27 @@ class LocalPolicy(Policy):
 
 class LocalEpisode(Episode):
     def __init__(self, policy: LocalPolicy, explore: bool, seed: int | None) -> None:
-        self._policy, self._explore, self._seed = policy, explore, seed
-        self._state = policy._runner.initial_state
+        super().__init__(policy, explore, seed)
+        self._runner = policy._runner
+        self._state = self._runner.initial_state
 
     def act(self, obs: Any, reward: float | None = None) -> Any:
-        return self._policy._runner.action(self._step(obs, reward, False), 0)
+        return self._runner.action(self._step(obs, reward, False), 0)
 
     def decide(self, obs: Any, reward: float | None = None) -> Decision:
-        return _decision(self._policy._runner, self._step(obs, reward, True), 0)
+        return _decision(self._runner, self._step(obs, reward, True), 0)
 
     @property
     def state(self) -> str | None:
-        return self._policy._runner.states.encode(self._state) if self._state.step else None
+        return self._runner.states.encode(self._state) if self._state.step else None
 
     @state.setter
     def state(self, state: str | None) -> None:
-        runner = self._policy._runner
+        runner = self._runner
         self._state = runner.initial_state if state is None else runner.states.decode(state)
 
     def _step(self, obs: Any, reward: float | None, value: bool) -> Outputs:
-        runner, state = self._policy._runner, self._state
+        runner, state = self._runner, self._state
         outputs = runner.run_row(
             runner.step_inputs(obs, state, reward, self._explore, self._seed), self._explore, value
         )

@@ -64,8 +64,6 @@ class _LeafReader:
             raise self._error(f"is no regular array of numbers: {brief(value)}") from None
         if array.dtype.kind not in "fiub":
             raise self._error(f"holds something other than numbers: {brief(value)}")
-        if hasattr(value, "mask") and np.ma.is_masked(value):
-            raise self._error("has masked numbers", " Fill them first.")
         shape = rows + self._shape
         if array.shape != shape:
             if array.shape != rows or self._shape != (1,):

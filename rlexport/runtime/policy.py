@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from html import escape
 from typing import Any, Self
 
 from rlexport.formats.errors import Error
@@ -25,6 +24,13 @@ class Decision:
 class Episode(ABC):
     """One episode's memory. Use it from one thread at a time. A step that fails changes nothing."""
 
+    def __init__(self, policy: "Policy", explore: bool, seed: int | None) -> None:
+        self._policy, self._explore, self._seed = policy, explore, seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle goes on from this step, apart from the original."""
+        return _resume, (self._policy, self._explore, self._seed, self.state)
+
     @abstractmethod
     def act(self, obs: Any, reward: float | None = None) -> Any:
         """The next action. `reward` is what the previous one earned."""
@@ -41,6 +47,12 @@ class Episode(ABC):
     @state.setter
     @abstractmethod
     def state(self, state: str | None) -> None: ...
+
+
+def _resume(policy: "Policy", explore: bool, seed: int | None, state: str | None) -> Episode:
+    episode = policy.episode(explore=explore, seed=seed)
+    episode.state = state
+    return episode
 
 
 class Policy(ABC):
@@ -143,6 +155,8 @@ class Policy(ABC):
         return f"<Policy {self._policy_id!r}: {policy.observation_space} -> {policy.action_space}>"
 
     def _repr_html_(self) -> str:
+        from html import escape
+
         rows = [
             ("policy", self._policy_id),
             ("artifact", f"{self._spec.id}, run by {self.engine} on {self.device}"),

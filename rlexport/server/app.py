@@ -14,7 +14,9 @@ from rlexport.formats.errors import Error, brief
 from rlexport.server import status_routes
 from rlexport.server.act_route import answer_act
 from rlexport.server.guards import Guard
+from rlexport.server.inference_protocol import routes as inference_routes
 from rlexport.server.openapi import openapi_document
+from rlexport.server.page import routes as page_routes
 from rlexport.server.replies import as_error, error_body, error_response, json_response
 from rlexport.server.service import Service
 from rlexport.server.settings import Settings
@@ -104,6 +106,8 @@ def _routes(service: Service) -> FastAPI:
     for kind in (Error, HTTPException, RequestValidationError, Exception):
         api.add_exception_handler(kind, _on_error)
     api.include_router(status_routes.router)
+    api.include_router(inference_routes.router)
+    api.include_router(page_routes.router)
     return api
 
 

@@ -1,0 +1,1 @@
+"""A policy that runs on a server."""

@@ -1,0 +1,192 @@
+"""`connect`, and the Policy and Episode that it gives."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from rlexport.client.address import Address
+from rlexport.client.served import DETAILS, Served, only_model
+from rlexport.client.transports import Message, Socket, Transport
+from rlexport.formats.errors import Error, brief
+from rlexport.formats.spaces import Array
+from rlexport.formats.state import artifact_of
+from rlexport.runtime.arguments import check_exploration, read_reward
+from rlexport.runtime.policy import Decision, Episode, Policy
+
+
+def connect(
+    url: str,
+    *,
+    model: str | None = None,
+    policy: str | None = None,
+    api_key: str | None = None,
+    timeout: float = 30.0,
+) -> Policy:
+    """Use a policy that `rlexport serve` runs, as if it were loaded here. It follows the model's updates.
+
+    Args:
+        url: The server's address. With ws:// or wss://, the server keeps each episode's state.
+        model: The model's name. Needed only where there are several.
+        policy: A policy's or an agent's id. Needed only where there are several.
+        api_key: The server's key, if it has one.
+        timeout: The seconds to wait for each answer.
+    """
+    if not isinstance(model, str | None):
+        raise Error("bad-argument", f"model must be a name or None, not {brief(model)}.")
+    return RemotePolicy(Address.parse(url, api_key, timeout), model, policy)
+
+
+class RemotePolicy(Policy):
+    def __init__(self, address: Address, model: str | None, policy: str | None) -> None:
+        self._transport = Transport(address)
+        self._follow(Served(self._transport, model or only_model(self._transport), None, policy))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemotePolicy, (self._transport.address, self._served.model, self._policy_id)
+
+    @property
+    def engine(self) -> str:
+        return self._served.engine
+
+    @property
+    def device(self) -> str:
+        return self._served.device
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        raise Error("unsupported", "A server does not hand out weights. Use `rlexport.load` on the artifact.")
+
+    def act(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Any:
+        served, reply = self._ask_one(obs, explore, seed, [])
+        return served.action(reply["action"])
+
+    def decide(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Decision:
+        served, reply = self._ask_one(obs, explore, seed, DETAILS)
+        return served.decision_in(reply)
+
+    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Any]:
+        served, reply = self._ask_many(observations, explore, seed, [])
+        return [served.action(action) for action in reply.get("actions", ())]
+
+    def decide_batch(
+        self, observations: Any, *, explore: bool = False, seed: int | None = None
+    ) -> list[Decision]:
+        served, reply = self._ask_many(observations, explore, seed, DETAILS)
+        nothing = [None] * len(reply.get("actions", ()))
+        columns = (reply.get(key) or nothing for key in ("actions", "dist_inputs", "values", "logps"))
+        return [served.decision(*row) for row in zip(*columns, strict=True)]
+
+    def episode(self, *, explore: bool = False, seed: int | None = None) -> Episode:
+        check_exploration(self._spec, self._policy_id, explore, seed)
+        return RemoteEpisode(self, explore, seed)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _ask_one(
+        self, obs: Any, explore: bool, seed: int | None, include: list[str]
+    ) -> tuple[Served, Message]:
+        self._require_stateless()
+        message = self._message(explore, seed, include)
+        reply = self._transport.ask({**message, "observation": self._served.observation(obs)})
+        return self._author_of(reply), reply
+
+    def _ask_many(
+        self, batch: Any, explore: bool, seed: int | None, include: list[str]
+    ) -> tuple[Served, Message]:
+        self._require_stateless()
+        message = self._message(explore, seed, include)
+        if not len(rows := self._served.observations(batch)):
+            return self._served, {}
+        reply = self._transport.ask({**message, "observations": rows})
+        return self._author_of(reply), reply
+
+    def _message(self, explore: bool, seed: int | None, include: list[str]) -> Message:
+        check_exploration(self._spec, self._policy_id, explore, seed)
+        message = {"model": self._served.model, "policy": self._policy_id, "include": include}
+        return (
+            {**message, "explore": True, "seed": None if seed is None else int(seed)} if explore else message
+        )
+
+    def _author_of(self, reply: Message) -> Served:
+        """The version that answered a message with no state, which is the one that the server now prefers."""
+        served = self._served
+        if reply["version"] != served.version:
+            served = self._version(reply["version"])
+            self._follow(served)
+        return served
+
+    def _version(self, version: str) -> Served:
+        return Served(self._transport, self._served.model, version, self._policy_id)
+
+    def _follow(self, served: Served) -> None:
+        self._served = served
+        super().__init__(served.spec, served.policy_id)
+
+
+class RemoteEpisode(Episode):
+    """Over HTTP, `_state` goes with every step. Over a WebSocket it only begins the episode on a socket."""
+
+    _policy: RemotePolicy
+
+    def __init__(self, policy: RemotePolicy, explore: bool, seed: int | None) -> None:
+        super().__init__(policy, explore, seed)
+        self._served = policy._served
+        self._state: str | None = None
+        self._socket: Socket | None = None
+        self._release: Callable[[], object] = lambda: None
+
+    def act(self, obs: Any, reward: float | None = None) -> Any:
+        reply = self._step(obs, reward, [])
+        return self._served.action(reply["action"])
+
+    def decide(self, obs: Any, reward: float | None = None) -> Decision:
+        reply = self._step(obs, reward, DETAILS)
+        return self._served.decision_in(reply)
+
+    @property
+    def state(self) -> str | None:
+        state: str | None = self._go_on({"include": ["state"]})["state"] if self._socket else self._state
+        return state
+
+    @state.setter
+    def state(self, state: str | None) -> None:
+        served = self._policy._served
+        if state is not None:
+            if (artifact := artifact_of(state)) != served.spec.id:
+                try:
+                    served = self._policy._version(artifact)
+                except Error as error:
+                    if error.code not in ("not-found", "gone"):
+                        raise
+            served.states.decode(state)
+        self._release()
+        self._served, self._state, self._socket = served, state, None
+
+    def _step(self, obs: Any, reward: float | None, include: list[str]) -> Message:
+        policy, transport = self._policy, self._policy._transport
+        is_first = self._state is None and self._socket is None
+        message = policy._message(self._explore, self._seed, include)
+        message["observation"] = self._served.observation(obs)
+        if not is_first and self._served.policy.uses_reward:
+            message["reward"] = read_reward(reward).item()
+        if self._socket:
+            return self._go_on(message)
+        message["state"] = self._state
+        socket, reply = transport.begin(message) if transport.uses_sockets else (None, transport.ask(message))
+        if is_first:
+            self._served = policy._author_of(reply)
+        if socket:
+            self._socket, self._release = socket, weakref.finalize(self, transport.release, socket)
+        else:
+            self._state = reply["state"]
+        return reply
+
+    def _go_on(self, message: Message) -> Message:
+        if not (self._socket and self._socket.usable):
+            raise Error(
+                "io",
+                "The WebSocket that held this episode's state is closed, or belongs to another process. "
+                "Set `episode.state` to one that you saved, or start a new episode.",
+            )
+        return self._socket.ask(message)

@@ -1,0 +1,1 @@
+"""The page at /, on which to try a policy."""

@@ -1,0 +1,95 @@
+// An action, and what lay behind it as bars.
+
+import { element, quiet, short, toNumber } from "./dom.js";
+import { boundsOf, flat, indexText, isBounded, isFloat, partAt, sizeOf, sortedLeaves } from "./spaces.js";
+
+const MOST_BARS = 256;
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const largest = (numbers) => numbers.reduce((most, number) => Math.max(most, number), -Infinity);
+
+export function decisionNodes(policy, reply) {
+  const text = JSON.stringify(reply.action, (_, item) => short(item)).replaceAll(/([,:])(?=[-\d"[{])/g, "$1 ");
+  const numbers = [["Value estimate", reply.value], ["Log-probability", reply.logp]]
+    .filter(([, number]) => number !== null)
+    .map(([label, number]) => element("p", {}, quiet(label), element("output", {}, short(number))));
+  return [
+    element("p", { id: "action", className: text.length > 18 ? "long" : "" }, text),
+    ...distribution(policy, reply.action, reply.dist_inputs.map(toNumber)),
+    element("div", { className: "numbers" }, ...numbers),
+  ];
+}
+
+function distribution(policy, action, inputs) {
+  const samples = "explore" in policy.spec.graphs;
+  const leaves = sortedLeaves(policy.spec.action_space);
+  const width = (leaf) => (isFloat(leaf) ? sizeOf(leaf) * (samples ? 2 : 1) : sum(categories(leaf)));
+  if (sum(leaves.map(([leaf]) => width(leaf))) !== inputs.length) {
+    return section("", "Distribution inputs", scoreRows(inputs, null)); // A layout of the model's own.
+  }
+  const scores = /Q|R2D2|APEX/i.test(policy.algorithm) ? "Q-values" : "Scores";
+  return leaves.flatMap(([leaf, path]) => {
+    const [name, chosen] = [path.join(" › "), flat(partAt(action, path))];
+    if (isFloat(leaf)) return boxSection(leaf, name, chosen, inputs.splice(0, width(leaf)));
+    return categories(leaf).flatMap((count, at) => {
+      const pick = leaf.type === "Box" ? null : chosen[at]; // An integer Box's choice may have been shifted.
+      const rows = (samples ? probabilityRows : scoreRows)(inputs.splice(0, count), pick);
+      return section(name + indexText(leaf, at), samples ? "Probabilities" : scores, rows);
+    });
+  });
+}
+
+function categories(leaf) {
+  if (leaf.type !== "Box") return leaf.nvec ?? [leaf.n];
+  const count = largest(flat(leaf.high)) + largest(flat(leaf.low).map((low) => -low)) + 1;
+  return Array(sizeOf(leaf)).fill(count);
+}
+
+function probabilityRows(logits, pick) {
+  const peak = largest(logits);
+  const weights = logits.map((logit) => Math.exp(logit - peak));
+  const total = sum(weights);
+  return weights.map((weight, at) => {
+    const share = weight / total;
+    return { label: at, from: 0, to: share, text: `${(share * 100).toFixed(1)}%`, chosen: at === pick };
+  });
+}
+
+function scoreRows(scores, pick) {
+  // A masked action's score would flatten all the others.
+  const real = [0, ...scores.filter((score) => Math.abs(score) < 1e30)];
+  const [low, high] = [-largest(real.map((score) => -score)), largest(real)];
+  return scores.map((score, at) => {
+    const [from, to] = [0, Math.abs(score) < 1e30 ? score : 0].map((end) => (end - low) / (high - low || 1));
+    return { label: at, from, to, text: String(short(score)), chosen: at === pick };
+  });
+}
+
+function boxSection(leaf, name, values, inputs) {
+  const reach = largest([1, ...values.map(Math.abs)]);
+  const rows = values.map((value, at) => {
+    const [low, high] = isBounded(boundsOf(leaf, at)) ? boundsOf(leaf, at) : [-reach, reach];
+    const place = (end) => Math.min(1, Math.max(0, (end - low) / (high - low || 1)));
+    const spread = inputs.length > values.length && short(Math.exp(inputs[values.length + at]));
+    const bounds = isBounded(boundsOf(leaf, at)) ? `From ${short(low)} to ${short(high)}.` : "Unbounded.";
+    const note = spread === false ? bounds : `${bounds} Before scaling: ${short(inputs[at])} ± ${spread}`;
+    return { label: indexText(leaf, at), from: place(0), to: place(value), text: short(value), chosen: true, note };
+  });
+  return section(name, "Continuous", rows);
+}
+
+function section(name, kind, rows) {
+  const shown = rows.filter((row, at) => at < MOST_BARS || row.chosen);
+  const rest = shown.length < rows.length && quiet(`and ${rows.length - shown.length} more`);
+  return [
+    element("h3", {}, name && element("span", {}, name), quiet(kind)),
+    element("div", { className: "bars" }, ...shown.flatMap(bar), rest),
+  ];
+}
+
+function bar({ label, from, to, text, chosen, note }) {
+  const fill = element("span");
+  Object.assign(fill.style, { left: `min(${Math.min(from, to) * 100}%, 100% - 2px)`, width: `${Math.abs(to - from) * 100}%` });
+  const cells = [element("span", { className: "label" }, label), element("div", { className: "track" }, fill)];
+  const row = element("div", { className: chosen ? "row chosen" : "row" }, ...cells, element("output", {}, text));
+  return [row, note && element("p", { className: "quiet note" }, note)];
+}

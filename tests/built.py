@@ -1,0 +1,27 @@
+"""Artifacts made from a description, for spaces and numbers that no fixture has."""
+
+import numpy as np
+
+from rlexport.exporter.building.actions import ActionRule
+from rlexport.exporter.building.description import Description, PolicyDescription, observation_input
+from rlexport.exporter.building.layers import dense, encode_leaf
+from rlexport.exporter.building.nodes import concat
+from rlexport.exporter.building.writing import seal, write_graphs
+from rlexport.formats.spaces import leaves
+from rlexport.formats.spec import Source
+
+
+def linear_policy(folder, observation_space, action_space, bias, *, slope=0.0, rule=None, name=None, **facts):
+    """Its distribution's inputs are `bias + slope * sum(observation)`. `name` stands for any foreign name."""
+    features = concat(
+        encode_leaf(observation_input(path, leaf), leaf) for path, leaf in leaves(observation_space)
+    )
+    kernel = np.full((len(bias), features.size), slope, np.float32)
+    dist_inputs = dense(features, "actor.head", kernel, np.array(bias, np.float32))
+    policy = PolicyDescription(
+        observation_space, action_space, dist_inputs, None, rule or ActionRule(), **facts
+    )
+    source = Source("checkpoint", "module", "PPO", "torch", env=name)
+    folder.mkdir(parents=True)
+    seal(folder, write_graphs(folder, Description(source, {name or "default_policy": policy})))
+    return folder
