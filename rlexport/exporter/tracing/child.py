@@ -24,6 +24,7 @@ _QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 _EXTRAS = {
+    "h5py": "tensorflow",
     "keras": "tensorflow",
     "ray": "ray",
     "tensorflow": "tensorflow",

@@ -1,0 +1,209 @@
+"""A policy whose network is the user's code: what goes into its trace, and what is made of the result."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rlexport.exporter.building.actions import ActionRule, raw_action
+from rlexport.exporter.building.layers import scalar
+from rlexport.exporter.building.nodes import Node, cast, reshape
+from rlexport.exporter.building.recurrent import previous_reward
+from rlexport.exporter.describing.algorithms import FAMILIES
+from rlexport.exporter.describing.context import Context, Network
+from rlexport.exporter.describing.custom_config import custom_classes, model_config
+from rlexport.exporter.describing.custom_parts import custom_parts
+from rlexport.exporter.describing.features import Feature, Features, members
+from rlexport.exporter.describing.policy_stack.continuous_control import sac_rule
+from rlexport.exporter.describing.policy_stack.inputs import ModelInput
+from rlexport.exporter.describing.policy_stack.lstm import previous_actions
+from rlexport.exporter.describing.policy_stack.model import Model
+from rlexport.exporter.describing.q_values import GREEDY
+from rlexport.exporter.describing.releases import parse_version
+from rlexport.exporter.describing.weights import NamedWeights
+from rlexport.exporter.reading.records import class_name
+from rlexport.exporter.tracing.scripts import nests
+from rlexport.exporter.tracing.traces import Trace, in_child, trace
+from rlexport.formats.errors import Error, listing
+from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
+from rlexport.formats.spec import Layer
+
+_TRACED_FAMILIES = ("actor-critic", "policy-gradient", "dqn", "simple-q", "sac")
+_KEPT_TYPES = ("bool", "int32")  # A graph's input has them as int64, and a model may count on its own.
+
+
+def custom_network(
+    context: Context,
+    framework: str,
+    features: Features,
+    inputs: ModelInput | None,
+    spaces: tuple[Space, Space],
+    wrapped: bool,
+) -> Network:
+    """`inputs` is None behind connectors. `wrapped`: whether Atari wrappers took the preprocessor's place."""
+    stored, settings, space = context.stored, context.settings, spaces[1]
+    family = FAMILIES[settings.algorithm]
+    _require_traceable(context, framework)
+    rule = GREEDY if family in ("dqn", "simple-q") else ActionRule()
+    config = model_config(context)
+    given = {
+        "obs": features,
+        "parts": inputs.parts if inputs and isinstance(spaces[0], Dict | Tuple) else None,
+    }
+    nodes = nests.apply(_model_node, given) | {"reward": inputs.reward if inputs else previous_reward()}
+    if nodes["parts"] is None:
+        del nodes["parts"]
+    custom: dict[str, str | None] = {}
+    if not stored.module_class:
+        rule = sac_rule(settings, space) if family == "sac" else rule
+        nodes["previous_action"] = _previous_action(context, space)
+        config["model"]["vf_share_layers"] = Model(context, NamedWeights({}, False)).shares_layers()
+        custom = {**custom_classes(config)} or {"model.custom_model": None}
+    request = {
+        "code": str(context.hints.code),
+        "framework": framework,
+        "family": family,
+        "policy_id": context.policy_id,
+        "weights": stored.weights,
+        "has_targets": family in ("dqn", "simple-q", "sac") or settings.algorithm == "APPO",
+        "has_one_model": _has_one_model(context),
+        "config": config,
+        "custom": custom,
+        "module_class": stored.module_class,
+        "catalog_class": stored.catalog_class,
+        "observation_space": msgspec.to_builtins(spaces[0]),
+        "model_space": msgspec.to_builtins(_model_space(context, features)),
+        "action_space": msgspec.to_builtins(space),
+        "num_outputs": rule.width(space),
+        "wrapped": wrapped,
+        "preprocessed": bool(inputs and inputs.whole) and not settings.flag("_disable_preprocessor_api"),
+        "dtypes": {
+            path: item.leaf.dtype
+            for path, item in nests.flatten(given).items()
+            if isinstance(item.leaf, Box) and item.leaf.dtype in _KEPT_TYPES and item.node.dtype == "int64"
+        },
+    }
+    traced = trace(in_child("trace", context.hints.python), request, nodes, spaces)
+    _take_notes(context, traced.facts)
+    if traced.facts.get("distribution", "gaussian") == "squashed-gaussian" or (
+        stored.module_class and family == "sac" and traced.facts["is_plain"]
+    ):
+        rule = ActionRule("squashed-gaussian", squashes_mode=False)
+    elif traced.facts.get("distribution"):
+        rule = ActionRule()
+    return _network(traced, rule, space)
+
+
+def _require_traceable(context: Context, framework: str) -> None:
+    stored, settings = context.stored, context.settings
+    family = FAMILIES[settings.algorithm]
+    if stored.weights is None:
+        raise Error("no-weights", "The checkpoint holds no weights for this policy.")
+    refusals = {
+        f"under {settings.algorithm}": family not in _TRACED_FAMILIES,
+        "whose weights are one nameless vector": isinstance(stored.weights, np.ndarray),
+        "that is a TensorFlow RLModule": bool(stored.module_class) and framework != "torch",
+        "with DQN's noisy layers": family == "dqn" and not stored.module_class and settings.flag("noisy"),
+        "with a custom action distribution under DQN or SAC": family in ("dqn", "sac")
+        and bool(settings.get("model.custom_action_dist", None)),
+    }
+    for what, applies in refusals.items():
+        if applies:
+            names = listing(name for _, name in custom_parts(context))
+            raise Error("unsupported", f"A custom model ({names or '--code'}) {what} is not supported.")
+
+
+def _has_one_model(context: Context) -> bool:
+    """Whether a class that the user names can only be meant for this policy's."""
+    names = set()
+    for policy_id in context.hints.policies or context.checkpoint.policies:
+        stored = context.checkpoint.policies[policy_id]
+        model = stored.config.get("model")
+        custom = class_name(model.get("custom_model")) if isinstance(model, dict) else None
+        if custom or stored.module_class:
+            names.add((custom, stored.module_class, stored.catalog_class))
+    return len(names) <= 1
+
+
+def _model_node(feature: Feature) -> Node:
+    """RLlib gives a model no float64."""
+    return cast(feature.node) if feature.node.dtype == "float64" else feature.node
+
+
+def _model_space(context: Context, features: Features) -> Space:
+    """A module that keeps only a member of its Dict, as action masking does, saves that member's space."""
+    recorded = context.stored.model_observation_space
+    shapes = [member.node.shape for member in members(features)]
+    if recorded and [leaf.shape for _, leaf in leaves(recorded, sort=True)] == shapes:
+        return recorded
+
+    def space_of(part: Features) -> Space:
+        if isinstance(part, Feature):
+            return part.leaf
+        return (
+            Dict({key: space_of(item) for key, item in part.items()})
+            if isinstance(part, dict)
+            else Tuple(tuple(map(space_of, part)))
+        )
+
+    return space_of(features)
+
+
+def _previous_action(context: Context, space: Space) -> Any:
+    """As the sampler has it: raw, and flat if the space is nested."""
+    flat = previous_actions(space, 1, one_hot=False)
+    if isinstance(space, Dict | Tuple) and not context.settings.flag("_disable_action_flattening", False):
+        return flat
+    parts, start = {}, 0
+    for path, leaf in leaves(space, sort=True):
+        raw = raw_action(path, leaf)
+        parts[path] = cast(reshape(flat[start : start + raw.size], *raw.shape), raw.dtype)
+        start += raw.size
+    return nest(space, (parts[path] for path, _ in leaves(space)))
+
+
+def _take_notes(context: Context, facts: dict[str, Any]) -> None:
+    settings, notes, trained = context.settings, context.notes, context.checkpoint.ray_version
+    if not (settings.recorded or context.stored.module_class or settings.is_given("model.custom_model")):
+        notes.assume(
+            "Nothing records the model's config, so the code got RLlib's defaults for all that --set does not give.",
+            "--set model.custom_model=NAME",
+        )
+    traced_under = facts["ray_version"]
+    trained = str(context.hints.settings.get("ray_version") or trained or "")
+    if traced_under and trained and parse_version(traced_under)[:2] != parse_version(trained)[:2]:
+        notes.assume(
+            f"The model was trained under Ray {trained} and traced under {traced_under}. What it uses of RLlib is "
+            "assumed to compute the same in both.",
+            "--python PATH",
+        )
+    rule = "module_acts_in_eval_mode" if context.stored.module_class else "torch_policy_acts_in_eval_mode"
+    if facts["depends_on_mode"] and not settings.rule(rule):
+        notes.deviate(
+            "This RLlib acts with the model in training mode, so with dropout and each batch's own statistics. "
+            "Here it is in evaluation mode."
+        )
+
+
+def _network(traced: Trace, rule: ActionRule, space: Space) -> Network:
+    dist_inputs, value = traced.outputs["dist_inputs",], traced.outputs.get(("value",))
+    dist_inputs = cast(dist_inputs)
+    dist_inputs.layer = Layer("model", "traced", dist_inputs.shape)
+    actions = {path[1:]: node for path, node in traced.outputs.items() if path[0] == "action"}
+    if actions:
+        wanted = {path: raw_action(path, leaf) for path, leaf in leaves(space)}
+        sizes = [{path: node.size for path, node in side.items()} for side in (actions, wanted)]
+        if sizes[0] != sizes[1]:
+            raise Error(
+                "unsupported", f"The model's actions have the sizes {sizes[0]}, which does not fit {space}."
+            )
+        chosen = {
+            raw.name: cast(reshape(actions[path], *raw.shape), raw.dtype) for path, raw in wanted.items()
+        }
+        rule = ActionRule("deterministic", traced=chosen)
+    elif dist_inputs.size != rule.width(space):
+        raise Error(
+            "mismatch",
+            f"The model gives {dist_inputs.size} numbers, and the distribution for {space} takes {rule.width(space)}.",
+        )
+    return Network(dist_inputs, scalar(cast(value)) if value and value.size == 1 else None, rule)

@@ -1,0 +1,100 @@
+"""A torch.nn.Module or Keras model that knows nothing of Ray, from a function or class that makes it."""
+
+from __future__ import annotations
+
+import inspect
+from types import ModuleType
+from typing import Any
+
+from ..exchange import Refusal
+from .configs import revive
+from .gym_spaces import to_gym
+from .subject import Request, Subject
+from .user_code import defined_in, descends_from
+
+_RLLIB_BASES = ("ModelV2", "RLModule", "Catalog", "ActionDistribution")
+_NETWORK_BASES = ("Module", "Layer")
+
+
+def find_factory(request: Request, module: ModuleType) -> Any:
+    """None where the code holds RLlib's classes instead."""
+    if request["name"]:
+        named = getattr(module, request["name"])
+        if descends_from(named, *_RLLIB_BASES):
+            return None
+        candidates = [named]
+    elif _has_rllib_classes(module):
+        return None
+    else:
+        public = [item for item in defined_in(module) if not item.__name__.startswith("_")]
+        functions = [item for item in public if inspect.isfunction(item) and item.__name__ != "main"]
+        candidates = functions or [item for item in public if descends_from(item, *_NETWORK_BASES)]
+    if len(candidates) != 1:
+        names = ", ".join(item.__name__ for item in candidates) or "no model and no function"
+        raise Refusal(
+            "needs-code", f"{request['code']} has {names}. Name what makes the model: --code FILE:Name."
+        )
+    if not request["has_one_model"]:
+        raise Refusal(
+            "needs-code", "The policies have different models. Convert each by itself, with --policy."
+        )
+    return candidates[0]
+
+
+def _has_rllib_classes(module: ModuleType) -> bool:
+    """A file may do nothing but register a class from elsewhere."""
+    items = vars(module).values()
+    return "ModelCatalog" in vars(module) or any(descends_from(item, *_RLLIB_BASES) for item in items)
+
+
+def make(factory: Any, request: Request, module: ModuleType) -> Any:
+    """Call it with those of its arguments that are known."""
+    config = revive(request["config"]["model"], module)
+    options = config.get("custom_model_config") or config.get("custom_options") or {}
+    lazy = {
+        "observation_space": lambda: to_gym(request["observation_space"]),
+        "action_space": lambda: to_gym(request["action_space"]),
+    }
+    known = {**config, "model_config": config, "num_outputs": request["num_outputs"], **options}
+    arguments = {}
+    for name, parameter in inspect.signature(factory).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name in lazy or name in known:
+            arguments[name] = lazy[name]() if name in lazy else known[name]
+        elif parameter.default is parameter.empty:
+            raise Refusal(
+                "needs-settings",
+                f"{factory.__name__} takes {name}, which the checkpoint does not record. "
+                f"Give it with --set model.custom_model_config.{name}=VALUE.",
+            )
+    model = factory(**arguments)
+    is_torch = request["framework"] == "torch"
+    if not (hasattr(model, "state_dict") if is_torch else hasattr(model, "get_weights")):
+        raise Refusal(
+            "needs-code",
+            f"{factory.__name__} returns a {type(model).__name__}, and these weights need a "
+            f"{'torch.nn.Module' if is_torch else 'Keras model'}.",
+        )
+    return model
+
+
+def build(factory: Any, request: Request, module: ModuleType) -> Subject:
+    model = make(factory, request, module)
+    initial_state = model.get_initial_state() if hasattr(model, "get_initial_state") else None
+    options = {} if request["framework"] == "torch" else {"training": False}
+
+    def step(inputs: dict[str, Any]) -> dict[str, Any]:
+        state = [] if initial_state is None else [inputs["state"]]
+        found = model(inputs.get("parts", inputs["obs"]), *state, **options)
+        results = list(found) if isinstance(found, (tuple, list)) else [found]
+        if not 1 <= len(results) - len(state) <= 2:
+            raise Refusal(
+                "unsupported",
+                f"The model returns {len(results)} results. It must return the distribution's inputs, then "
+                "optionally the value, then the next state if it has get_initial_state().",
+            )
+        next_state = results.pop() if state else None
+        return {"dist_inputs": results[0], "value": results[1] if results[1:] else None, "state": next_state}
+
+    return Subject(model, step, initial_state=() if initial_state is None else initial_state)

@@ -1,0 +1,119 @@
+"""Running a torch model, and exporting it as ONNX."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import sys
+from typing import Any, Callable
+
+import numpy as np
+import torch
+
+from ..exchange import Refusal
+from . import nests
+from .subject import Request, Subject, as_array, weights_misfit
+from .torch_branches import refuse_branches
+
+_OPSETS = range(18, 8, -1)
+
+
+class TorchModel:
+    def __init__(self, build: Callable[[], Subject], request: Request, seed: int) -> None:
+        torch.manual_seed(seed)
+        torch.set_num_threads(1)
+        self.subject, self._request = build(), request
+        _load(self.subject.model, request["weights"])
+        self.subject.model.eval()
+
+    def prepare(self, inputs: nests.Flat) -> None:
+        """Nothing waits for a first call here."""
+
+    def run(self, inputs: nests.Flat) -> nests.Flat:
+        with torch.no_grad():
+            return {path: as_array(item) for path, item in self._call(_tensors(inputs)).items()}
+
+    def export(self, inputs: nests.Flat) -> dict[str, Any]:
+        with torch.no_grad():
+            refuse_branches(self._call, lambda: _tensors(inputs))
+        paths = list(self.run(inputs))
+        call = self._call
+
+        class Step(torch.nn.Module):  # type: ignore[misc]
+            def forward(self, *tensors: Any) -> tuple[Any, ...]:
+                outputs = call(dict(zip(inputs, tensors)))
+                return tuple(outputs[path].clone() for path in paths)
+
+        step = Step().eval()
+        step.model = self.subject.model
+        names = {
+            "inputs": {f"rlexport_in{at}": path for at, path in enumerate(inputs)},
+            "outputs": {f"rlexport_out{at}": path for at, path in enumerate(paths)},
+        }
+        return {**names, "onnx": _export(step, tuple(_tensors(inputs).values()), **names)}
+
+    def depends_on_mode(self, inputs: nests.Flat) -> bool:
+        """Whether dropout or batch statistics change the answer. This spoils the model, so it comes last."""
+        before = self.run(inputs)[("dist_inputs",)]
+        self.subject.model.train()
+        return not np.allclose(self.run(inputs)[("dist_inputs",)], before, 1e-4, 1e-6, equal_nan=True)
+
+    def _call(self, tensors: nests.Flat) -> nests.Flat:
+        types = self._request["dtypes"]
+        typed = {
+            path: item.to(getattr(torch, types[path])) if path in types else item
+            for path, item in tensors.items()
+        }
+        return self.subject.call(self._request["samples"], typed)
+
+
+def _tensors(inputs: nests.Flat) -> nests.Flat:
+    return {path: torch.from_numpy(array.copy()) for path, array in inputs.items()}
+
+
+def _load(model: Any, weights: dict[str, Any]) -> None:
+    own = model.state_dict()
+    problems = [f"the checkpoint lacks {name!r}" for name in own if name not in weights]
+    problems += [f"the model lacks {name!r}" for name in weights if name not in own]
+    for name, array in weights.items():
+        is_lazy = type(own.get(name)).__name__.startswith("Uninitialized")
+        if name in own and not is_lazy and tuple(own[name].shape) != array.shape:
+            problems.append(
+                f"{name!r} is {array.shape} in the checkpoint and {tuple(own[name].shape)} in the model"
+            )
+    if problems:
+        raise weights_misfit(problems)
+    model.load_state_dict({name: torch.from_numpy(np.array(array)) for name, array in weights.items()})
+
+
+def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs: dict[str, Any]) -> bytes:
+    """With the tracing exporter: every torch has it, and it puts no paths in the graph."""
+    import torch.onnx.utils
+
+    # It imports the onnx package only to look for custom functions, and an old environment may lack that.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.onnx") and "_add_onnxscript_fn" in vars(module):
+            vars(module)["_add_onnxscript_fn"] = lambda proto, *_: proto
+    options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
+    for opset in _OPSETS:
+        file = io.BytesIO()
+        try:
+            torch.onnx.export(
+                step,
+                tensors,
+                file,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_axes={name: {0: "batch"} for name in inputs},
+                opset_version=opset,
+                **options,
+            )
+        except (ValueError, RuntimeError) as error:
+            if "Unsupported ONNX opset version" in str(error):
+                continue
+            reason = str(error).strip().splitlines()[0][:300]
+            raise Refusal(
+                "unsupported", f"torch {torch.__version__} can't export the model: {reason}"
+            ) from error
+        return file.getvalue()
+    raise Refusal("unsupported", f"torch {torch.__version__} is too old to export the model.")
