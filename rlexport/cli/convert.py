@@ -44,6 +44,10 @@ def convert(
         str | None,
         Option(metavar="FILE[:NAME]", help="The file or module that defines a custom model. It is run."),
     ] = None,
+    python: Annotated[
+        str | None,
+        Option(metavar="PATH", help="Run --code under this Python, such as the training environment's."),
+    ] = None,
     best: Annotated[
         str | None, Option(metavar="METRIC", help="Take the best checkpoint by this Tune metric.")
     ] = None,
@@ -81,6 +85,7 @@ def convert(
         "settings": read_settings(settings),
         "agents": read_pairs("--agent", agent, "AGENT=POLICY"),
         "code": code,
+        "python": python,
         "strict": strict,
         "overwrite": overwrite,
     }

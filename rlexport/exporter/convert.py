@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ ASSUMPTION_WARNING = "rlexport assumes"
 
 
 def convert(
-    checkpoint: str | os.PathLike[str],
+    checkpoint: Any,
     output: str | os.PathLike[str] | None = None,
     *,
     policies: str | Sequence[str] | None = None,
@@ -33,6 +34,7 @@ def convert(
     settings: Mapping[str, Any] | None = None,
     agents: Mapping[Any, str] | None = None,
     code: str | os.PathLike[str] | None = None,
+    python: str | os.PathLike[str] | None = None,
     best: str | None = None,
     mode: str = "max",
     strict: bool = False,
@@ -41,7 +43,7 @@ def convert(
     """Convert a checkpoint, a trial or an experiment into an artifact. Nothing in the files is run.
 
     Args:
-        checkpoint: A file, a folder, an archive or an fsspec URL.
+        checkpoint: A file, a folder, an archive or an fsspec URL; or a Keras model, saved or live.
         output: The artifact's folder. By default it is named after the run, in the current folder.
         policies: The policies to convert. By default, all.
         spaces: For a checkpoint that records none: {"observation": space, "action": space}, or that by
@@ -49,21 +51,31 @@ def convert(
         env: An environment or its id, in place of `spaces`.
         settings: RLlib config that the files lack or get wrong, nested as RLlib nests it.
         agents: The policy of each agent, where filters are kept by agent.
-        code: The file or module that defines a custom model.
+        code: The file or module that defines a custom model, with `:Name` where there is a choice. It is run.
+        python: The interpreter or environment to run `code` in. By default, this one.
         best: Take the checkpoint with the best value of this Tune metric.
         mode: Whether the best is the "max" or the "min".
         strict: Refuse, in place of assuming what the files don't record.
         overwrite: Replace an artifact at `output`.
     """
-    hints = make_hints(policies=policies, spaces=spaces, env=env, settings=settings, agents=agents, code=code)
-    with fetched(checkpoint) as root:
-        if is_artifact(root):
+    hints = make_hints(
+        policies=policies, spaces=spaces, env=env, settings=settings, agents=agents, code=code, python=python
+    )
+    is_live = hasattr(checkpoint, "layers") and callable(checkpoint)
+    with nullcontext() if is_live else fetched(checkpoint) as root:
+        if root and is_artifact(root):
             raise Error("bad-argument", f"{checkpoint} is an artifact already. Load or serve it as it is.")
-        path = locate(root, best=best, mode=mode)
-        description = describe(read_checkpoint(path), hints)
+        path = root and locate(root, best=best, mode=mode)
+        if path and not is_keras_file(path):
+            description = describe(read_checkpoint(path), hints)
+        else:
+            from rlexport.exporter.describing.keras_models import describe_keras
+
+            description = describe_keras(path or checkpoint, hints)
         _report_assumptions(description, strict)
         target = Path(default_name(description.source) if output is None else output)
-        require_outside(path, target)
+        if path:
+            require_outside(path, target)
         with staged(target, overwrite=overwrite) as stage:
             draft = write_graphs(stage, description)
             del description  # It holds the whole checkpoint, and probing needs the memory.
@@ -71,10 +83,15 @@ def convert(
     return Artifact(target)
 
 
-def make_hints(*, policies: Any, spaces: Any, env: Any, settings: Any, agents: Any, code: Any) -> Hints:
+def make_hints(
+    *, policies: Any, spaces: Any, env: Any, settings: Any, agents: Any, code: Any, python: Any
+) -> Hints:
     for name, value in (("settings", settings), ("agents", agents)):
         if value is not None and not isinstance(value, Mapping):
             raise Error("bad-argument", f"{name} must be a dict, not {brief(value)}.")
+    for name, value in (("code", code), ("python", python)):
+        if not isinstance(value, str | os.PathLike | None):
+            raise Error("bad-argument", f"{name} must be a path or a name, not {brief(value)}.")
     if spaces is not None and env is not None:
         raise Error("bad-argument", "Give the spaces or an environment, not both.")
     return Hints(
@@ -84,7 +101,12 @@ def make_hints(*, policies: Any, spaces: Any, env: Any, settings: Any, agents: A
         settings=flatten_settings(settings or {}),
         agents={str(agent): str(policy) for agent, policy in (agents or {}).items()},
         code=code,
+        python=python,
     )
+
+
+def is_keras_file(path: Path) -> bool:
+    return path.suffix.lower() in (".keras", ".h5", ".hdf5") and path.is_file()
 
 
 def default_name(source: Source) -> str:

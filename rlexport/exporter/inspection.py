@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlexport.exporter.building.graphs import plan_graphs, policy_spec
+from rlexport.exporter.convert import is_keras_file
 from rlexport.exporter.describing.algorithms import known_name
 from rlexport.exporter.describing.context import Hints
 from rlexport.exporter.describing.describe import describe
@@ -22,6 +23,11 @@ class Inspection:
 
 
 def inspect_checkpoint(path: Path) -> Inspection:
+    if is_keras_file(path):
+        from rlexport.exporter.describing import keras_models
+
+        refusal = keras_models.needs_spaces(path, Hints())
+        return Inspection(keras_models.keras_source(path), {}, {keras_models.POLICY_ID: refusal})
     checkpoint = read_checkpoint(path)
     names = [*checkpoint.algorithm_names, *(stored.class_name for stored in checkpoint.policies.values())]
     frameworks = (stored.config.get("framework") for stored in checkpoint.policies.values())

@@ -16,6 +16,7 @@ _SCALING = {
 
 def source_rows(source: Source) -> Rows:
     trained = f"{source.algorithm}, {source.framework}, Ray {source.ray_version or '(release not recorded)'}"
+    trained = "a Keras model" if source.layout == "keras" else trained
     trained += f", on {source.env}" if source.env else ""
     trained += "" if source.iteration is None else f", iteration {source.iteration}"
     ignored = ", ".join(

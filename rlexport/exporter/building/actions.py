@@ -1,6 +1,7 @@
 """From a distribution's inputs to the action that the environment receives."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -40,6 +41,8 @@ class ActionRule:
     scaling: Scaling = "none"
     squashes_mode: bool = True  # Whether a squashed Gaussian's greedy action goes through tanh too.
     shifts_integers: bool = True  # Whether unsquashing adds an integer Box's lower bound to the choice.
+    # The raw actions by output name, where the user's own code chooses them.
+    traced: Mapping[str, Node] | None = None
 
     def width(self, space: Space) -> int:
         """How many inputs the distribution takes."""
@@ -48,6 +51,8 @@ class ActionRule:
 
     def kind(self, space: Space) -> str:
         """The distribution's name in the spec."""
+        if self.traced:
+            return "custom"
         discrete = "argmax" if self.distribution == "deterministic" else "categorical"
         return "+".join(
             sorted({discrete if _categories(leaf) else self.distribution for _, leaf in leaves(space)})
@@ -68,6 +73,10 @@ def raw_action(path: KeyPath, leaf: Leaf) -> Node:
 
 
 def choose(dist_inputs: Node, space: Space, rule: ActionRule, *, explore: bool) -> Choice:
+    named = {tensor_name("action", path): leaf for path, leaf in leaves(space)}
+    if rule.traced:
+        scaled = {name: _scale(rule.traced[name], name, leaf, rule) for name, leaf in named.items()}
+        return Choice(dict(rule.traced), scaled, None)
     if dist_inputs.shape != (rule.width(space),):
         raise misfit("the network", f"{dist_inputs.size} outputs", f"{rule.width(space)} (actions: {space})")
     # One uniform number for each input: a Gumbel for each logit, and a Box-Muller pair for each Gaussian.
@@ -83,7 +92,6 @@ def choose(dist_inputs: Node, space: Space, rule: ActionRule, *, explore: bool) 
             action, logp = _categorical(dist_inputs[part], uniform, _categories(leaf))
         raw[name] = reshape(action, *leaf.shape)
         logps += logp
-    named = {tensor_name("action", path): leaf for path, leaf in leaves(space)}
     sent = {name: _scale(raw[name], name, leaf, rule) for name, leaf in named.items()}
     return Choice(raw, sent, sum(logps[1:], logps[0]) if logps else None)
 

@@ -87,7 +87,7 @@ def in_order(roots: Iterable[Node], chosen: Mapping[str, Node]) -> list[Node]:
 
 def _state(policy: PolicyDescription) -> list[Node]:
     """All state that the action or the value depends on, now or on a later step."""
-    roots = [policy.dist_inputs, *filter(None, [policy.value])]
+    roots = [policy.dist_inputs, *filter(None, [policy.value]), *(policy.action_rule.traced or {}).values()]
     state: list[Node] = []
     while new := [node for node in in_order(roots, {}) if node.next and node not in state]:
         state += new

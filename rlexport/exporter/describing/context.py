@@ -23,6 +23,7 @@ class Hints:
     settings: Mapping[str, Any] = field(default_factory=dict)  # Under dotted keys.
     agents: Mapping[str, str] = field(default_factory=dict)
     code: str | os.PathLike[str] | None = None
+    python: str | os.PathLike[str] | None = None
 
 
 @dataclass(frozen=True)

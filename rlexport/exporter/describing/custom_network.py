@@ -17,10 +17,8 @@ from rlexport.exporter.describing.features import Feature, Features, members
 from rlexport.exporter.describing.policy_stack.continuous_control import sac_rule
 from rlexport.exporter.describing.policy_stack.inputs import ModelInput
 from rlexport.exporter.describing.policy_stack.lstm import previous_actions
-from rlexport.exporter.describing.policy_stack.model import Model
 from rlexport.exporter.describing.q_values import GREEDY
 from rlexport.exporter.describing.releases import parse_version
-from rlexport.exporter.describing.weights import NamedWeights
 from rlexport.exporter.reading.records import class_name
 from rlexport.exporter.tracing.scripts import nests
 from rlexport.exporter.tracing.traces import Trace, in_child, trace
@@ -29,6 +27,10 @@ from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
 from rlexport.formats.spec import Layer
 
 _TRACED_FAMILIES = ("actor-critic", "policy-gradient", "dqn", "simple-q", "sac")
+_MODULE_RULES: dict[str | None, ActionRule] = {
+    "gaussian": ActionRule(),
+    "squashed-gaussian": ActionRule("squashed-gaussian", squashes_mode=False),
+}
 _KEPT_TYPES = ("bool", "int32")  # A graph's input has them as int64, and a model may count on its own.
 
 
@@ -45,6 +47,9 @@ def custom_network(
     family = FAMILIES[settings.algorithm]
     _require_traceable(context, framework)
     rule = GREEDY if family in ("dqn", "simple-q") else ActionRule()
+    if family == "sac":
+        squashed = _MODULE_RULES["squashed-gaussian"] if isinstance(space, Box) else rule
+        rule = squashed if stored.module_class else sac_rule(settings, space)
     config = model_config(context)
     given = {
         "obs": features,
@@ -55,9 +60,13 @@ def custom_network(
         del nodes["parts"]
     custom: dict[str, str | None] = {}
     if not stored.module_class:
-        rule = sac_rule(settings, space) if family == "sac" else rule
         nodes["previous_action"] = _previous_action(context, space)
-        config["model"]["vf_share_layers"] = Model(context, NamedWeights({}, False)).shares_layers()
+        shared = settings.get(
+            "vf_share_layers"
+        )  # PPO once had an option of its own, which overrode the model's.
+        config["model"]["vf_share_layers"] = (
+            shared if isinstance(shared, bool) else settings.flag("model.vf_share_layers")
+        )
         custom = {**custom_classes(config)} or {"model.custom_model": None}
     request = {
         "code": str(context.hints.code),
@@ -85,13 +94,7 @@ def custom_network(
     }
     traced = trace(in_child("trace", context.hints.python), request, nodes, spaces)
     _take_notes(context, traced.facts)
-    if traced.facts.get("distribution", "gaussian") == "squashed-gaussian" or (
-        stored.module_class and family == "sac" and traced.facts["is_plain"]
-    ):
-        rule = ActionRule("squashed-gaussian", squashes_mode=False)
-    elif traced.facts.get("distribution"):
-        rule = ActionRule()
-    return _network(traced, rule, space)
+    return _network(traced, _MODULE_RULES.get(traced.facts.get("distribution"), rule), space)
 
 
 def _require_traceable(context: Context, framework: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from rlexport.exporter.building.description import Description, PolicyDescription
 from rlexport.exporter.describing.context import Context, Hints
+from rlexport.exporter.describing.custom_parts import is_traced
 from rlexport.exporter.describing.environments import shown_env
 from rlexport.exporter.describing.given_spaces import read_spaces
 from rlexport.exporter.describing.notes import combined
@@ -44,6 +45,8 @@ def describe(checkpoint: Checkpoint, hints: Hints) -> Description:
     if not converted:
         raise Error("no-weights", "The checkpoint holds no policy.")
     _check_settings(hints, converted)
+    if (hints.code or hints.python) and not any(map(is_traced, converted)):
+        warnings.warn("--code and --python have no effect: these policies are RLlib's own.", stacklevel=2)
     source = Source(
         checkpoint=checkpoint.path.resolve().name,
         layout=checkpoint.layout,

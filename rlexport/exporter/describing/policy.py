@@ -8,7 +8,7 @@ from rlexport.exporter.building.description import PolicyDescription
 from rlexport.exporter.describing.action_spaces import acted_space
 from rlexport.exporter.describing.algorithms import FAMILIES, identify
 from rlexport.exporter.describing.context import Context, Hints, Network
-from rlexport.exporter.describing.custom_parts import refuse_custom_parts
+from rlexport.exporter.describing.custom_parts import is_traced, refuse_custom_parts
 from rlexport.exporter.describing.dating import date
 from rlexport.exporter.describing.environments import SpacePair
 from rlexport.exporter.describing.features import numbers
@@ -88,10 +88,11 @@ def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescript
     )
     training: dict[str, Array] = {}
     wrappers: list[Wrapper] = []
+    inputs, traced = None, is_traced(context)
     if context.checkpoint.layout == "rlmodule":
         features = module_input(context, spaces, role.agent, training)
     else:
-        if not context.settings.recorded and isinstance(stored.weights, dict):
+        if not (context.settings.recorded or traced) and isinstance(stored.weights, dict):
             is_torch, family = framework(context) == "torch", FAMILIES[context.settings.algorithm]
             context.settings.inferred = infer_settings(stored.weights, is_torch, family, action_space)
         observation_space, wrappers = atari_wrappers(context, observation_space)
@@ -99,11 +100,17 @@ def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescript
         features = inputs.parts if inputs.whole is None else numbers(inputs.whole)
 
     def build(weights: Weights) -> Network:
-        if stored.module_class or context.checkpoint.layout == "rlmodule":
+        if stored.module_class or inputs is None:
             return module_network(context, weights, features, action_space)
         return policy_network(context, weights, inputs, action_space)
 
-    network = _with_weights(context, build, training)
+    if traced:
+        from rlexport.exporter.describing.custom_network import custom_network
+
+        acted = observation_space, action_space
+        network = custom_network(context, framework(context), features, inputs, acted, bool(wrappers))
+    else:
+        network = _with_weights(context, build, training)
     rule = with_scaling(context, network.rule, action_space)
     if rule.distribution != "deterministic" and not context.settings.rule("can_stop_exploring"):
         context.notes.deviate(

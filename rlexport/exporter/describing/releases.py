@@ -54,7 +54,9 @@ RULES = {
     "sac_actor": Since({"0": None, "0.8.3": "early layers", "0.8.5": "layers", "1.3": "model"}),
     "sac_actor_inherits_model": Since({"0": False, "2.4": True}),
     "ddpg_model_v2": Since({"0": False, "0.8.5": True}),
+    "torch_policy_acts_in_eval_mode": Since({"0": False, "1.2": True}),
     # RLModules.
+    "module_acts_in_eval_mode": Since({"0": False, "2.55": True}),
     "module_head_prefix": Since({"0": "post_fcnet", "2.38": "head_fcnet"}),
     "module_clips_log_std": Since({"0": False, "2.38": True}),
     "module_dueling_axis": Since({"0": "actions", "2.41": "atoms"}),

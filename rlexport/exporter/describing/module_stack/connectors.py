@@ -116,7 +116,13 @@ def _require_no_connectors(context: Context) -> None:
 def _check_fit(features: Features, space: Space | None) -> None:
     found = [member.node.shape for member in members(features)]
     expected = [leaf.shape for _, leaf in leaves(space, sort=True)] if space else found
-    if found != expected:
+    # An action-masking module saves only the member that its encoder takes.
+    parts = (
+        [[leaf.node.shape for leaf in members(part)] for part in features.values()]
+        if isinstance(features, dict)
+        else []
+    )
+    if expected not in (found, *parts):
         raise misfit(
             "the module", f"the observation space {space}", f"shapes of {found} after the connectors"
         )

@@ -13,14 +13,14 @@ from rlexport.exporter.describing.policy_stack.exploration import adds_layer_nor
 from rlexport.exporter.describing.policy_stack.inputs import ModelInput
 from rlexport.exporter.describing.policy_stack.model import Model
 from rlexport.exporter.describing.releases import DEFAULTS, SAC_ACTOR_DEFAULTS
+from rlexport.exporter.describing.settings import Settings
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Box, Discrete, Space
 
 _PREPROCESSOR_WIDTH = 256
 
 
-def sac(model: Model, inputs: ModelInput, space: Space) -> Network:
-    settings = model.context.settings
+def sac_rule(settings: Settings, space: Space) -> ActionRule:
     if not isinstance(space, Box | Discrete):
         raise Error(
             "mismatch", f"SAC needs a Box or Discrete action space, not {space}. Check --spaces or --env."
@@ -28,7 +28,12 @@ def sac(model: Model, inputs: ModelInput, space: Space) -> Network:
     squashed = isinstance(space, Box) and settings.flag("normalize_actions", traceless=True)
     if squashed and settings.flag("_use_beta_distribution"):
         raise Error("unsupported", "SAC's Beta distribution (_use_beta_distribution) is not supported.")
-    rule = ActionRule("squashed-gaussian" if squashed else "gaussian")
+    return ActionRule("squashed-gaussian" if squashed else "gaussian")
+
+
+def sac(model: Model, inputs: ModelInput, space: Space) -> Network:
+    settings = model.context.settings
+    rule = sac_rule(settings, space)
     kind = settings.rule("sac_actor")
     if kind is None:
         raise Error("unsupported", "SAC is supported from Ray 0.8.3 on.")

@@ -31,7 +31,7 @@ def main(request: Request) -> dict[str, Any]:
     mode = "tf2" if factory and framework == "tf" else framework
     traced = trace(partial(open_model, mode, build, request), request)
     ray_version = None if factory else sys.modules["ray"].__version__
-    return {**traced, "is_plain": bool(factory), "ray_version": ray_version}
+    return {**traced, "ray_version": ray_version}
 
 
 def import_tensorflow(legacy: bool) -> None:
