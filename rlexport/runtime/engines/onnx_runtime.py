@@ -102,8 +102,8 @@ class OnnxRuntimeEngine(Engine):
         threads = int(options.threads or usable_cpus())
         cuda = _cuda_settings(card, options, len(bundle.graphs)) if card else None
         self._sessions = {
-            name: Session(bundle.graphs[name], bundle.weights, graph, threads, cuda=cuda)
-            for name, graph in bundle.policy.graphs.items()
+            name: Session(model, bundle.weights, bundle.policy.graphs[name], threads, cuda=cuda)
+            for name, model in bundle.graphs.items()
         }
 
     def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:

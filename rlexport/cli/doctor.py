@@ -1,0 +1,41 @@
+"""`rlexport doctor`."""
+
+import platform
+from typing import Annotated
+
+from typer import Exit, Option
+
+import rlexport
+from rlexport.cli.terminal import print_json, print_table, printable
+
+
+def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+    """Show which engines and devices work here, and why the others don't."""
+    from rlexport.runtime.cpus import usable_cpus
+    from rlexport.runtime.doctor import examine
+
+    cards, findings = examine()
+    python, system = platform.python_version(), f"{platform.system()} {platform.machine()}"
+    if as_json:
+        print_json(
+            {
+                "rlexport": rlexport.__version__,
+                "python": python,
+                "system": system,
+                "cpus": usable_cpus(),
+                "cards": [
+                    {"device": card.device, "name": card.name, "memory": card.memory} for card in cards
+                ],
+                "engines": [{**found._asdict(), "works": found.problem is None} for found in findings],
+            }
+        )
+    else:
+        print(f"rlexport {rlexport.__version__}, Python {python}, {system}, usable cores: {usable_cpus()}")
+        for card in cards:
+            print(printable(f"{card.device} is {card.name}, with {card.memory / 2**30:.1f} GiB"))
+        rows = [
+            (found.engine, found.version or "-", found.device, found.problem or "works") for found in findings
+        ]
+        print_table(["engine", "version", "device", "state"], rows)
+    if all(found.problem for found in findings):
+        raise Exit(1)

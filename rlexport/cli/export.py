@@ -1,0 +1,62 @@
+"""`rlexport export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from rlexport.cli.terminal import printable
+from rlexport.formats.errors import Error
+
+
+def export(
+    artifact: Annotated[str, Argument(help="An artifact: its folder, an archive or a URL.")],
+    to: Annotated[Literal["onnx", "savedmodel"], Option(help="The format to write.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The .onnx file, or the folder of the SavedModel's versions.")
+    ],
+    policy: Annotated[
+        str | None, Option(metavar="ID", help="The policy or agent, where there are several.")
+    ] = None,
+    graph: Annotated[
+        Literal["act", "explore", "value"] | None,
+        Option(help="The graph for the ONNX file. By default, act."),
+    ] = None,
+    opset: Annotated[
+        int | None, Option(metavar="N", help="The ONNX opset: 15 to 17 for older runtimes. By default, 18.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an existing ONNX file and its JSON.")
+    ] = False,
+) -> None:
+    """Write a policy as one ONNX file or a SavedModel, to run without rlexport."""
+    from rlexport.formats.artifact import is_artifact, read_bundle
+    from rlexport.formats.graph_check import OPSET
+    from rlexport.formats.sources import fetched
+
+    if to == "savedmodel" and (graph or opset is not None or overwrite):
+        raise Error(
+            "bad-argument",
+            "--graph, --opset and --overwrite are for --to onnx. A SavedModel holds every graph, "
+            "and each export adds a version.",
+        )
+    place = output.resolve()
+    if holder := next(filter(is_artifact, [place, *place.parents]), None):
+        raise Error(
+            "bad-argument", f"{output} is inside the artifact {holder}. Choose another output with -o."
+        )
+    with fetched(artifact) as folder:
+        bundle = read_bundle(folder, policy)
+    if to == "onnx":
+        from rlexport.runtime.export.onnx_file import export_onnx
+
+        opset = OPSET if opset is None else opset
+        model, guide = export_onnx(bundle, output, graph=graph or "act", opset=opset, overwrite=overwrite)
+    else:
+        from rlexport.runtime.export.saved_model import export_saved_model
+
+        model, guide = export_saved_model(bundle, output)
+    print(printable(f"Wrote {model}, which passes the probes."))
+    print(printable(f"Its inputs, outputs, initial state and test vectors are in {guide}"))
+    for assumption in bundle.policy.assumptions:
+        print(printable(f"Assumed at conversion: {assumption.message}"))

@@ -1,0 +1,1 @@
+"""Taking a policy to runtimes that know nothing of rlexport."""

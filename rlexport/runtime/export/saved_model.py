@@ -1,0 +1,85 @@
+"""A SavedModel, as the next version in a folder that TensorFlow Serving can watch."""
+
+import secrets
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from rlexport.formats.artifact import Bundle
+from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import GraphName
+from rlexport.runtime.engines.base import Engine
+from rlexport.runtime.engines.on_tensorflow import tf
+from rlexport.runtime.engines.on_tensorflow.graph import eagerly, trace
+from rlexport.runtime.export.guide import describe_graph, encode_guide
+from rlexport.runtime.probes import replay_probes
+
+_SIGNATURES: dict[GraphName, str] = {"act": "serving_default", "explore": "explore", "value": "value"}
+# TensorFlow leaves this folder to others.
+_GUIDE = Path("assets.extra", "rlexport.json")
+
+
+def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
+    """Gives the version's folder and its guide. It has been loaded again, and has passed the probes."""
+    stage = output / f".rlexport-new-{secrets.token_hex(4)}"
+    try:
+        target = output / str(_next_version(output))
+        (stage / _GUIDE).parent.mkdir(parents=True)
+        with eagerly(), tf.device("/CPU:0"):
+            _save(bundle, stage)
+            replay_probes(bundle, _Reloaded(bundle, stage))
+        signatures = {_SIGNATURES[name]: describe_graph(bundle, name) for name in bundle.graphs}
+        (stage / _GUIDE).write_bytes(encode_guide(bundle, signatures=signatures))
+        stage.rename(target)
+    except OSError as error:
+        raise Error("io", f"{output} can't be written: {error.strerror or error}.") from error
+    except tf.errors.OpError as error:
+        raise Error("io", f"TensorFlow can't write {output}: {error.message}") from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+    return [target, target / _GUIDE]
+
+
+def _next_version(output: Path) -> int:
+    if not output.exists():
+        return 1
+    entries = (
+        [path for path in output.iterdir() if not path.name.startswith(".")] if output.is_dir() else [output]
+    )
+    versions = [path for path in entries if path.name.isdecimal() and (path / "saved_model.pb").exists()]
+    if entries and not versions:
+        raise Error(
+            "exists", f"{output} exists and holds no numbered SavedModels. Choose another output with -o."
+        )
+    return 1 + max((int(path.name) for path in entries if path.name.isdecimal()), default=0)
+
+
+def _save(bundle: Bundle, folder: Path) -> None:
+    variables: dict[str, Any] = {}
+    with tf.device(None):  # The server chooses the device.
+        signatures = {
+            _SIGNATURES[name]: trace(onnx.load_model_from_string(data), bundle.weights, variables)
+            for name, data in bundle.graphs.items()
+        }
+    root = tf.Module()
+    root.weights = list(variables.values())
+    tf.saved_model.save(root, str(folder), signatures)
+
+
+class _Reloaded(Engine):
+    name, device = "The SavedModel", "cpu"
+
+    def __init__(self, bundle: Bundle, folder: Path) -> None:
+        self._graphs, self._model = bundle.policy.graphs, tf.saved_model.load(str(folder))
+
+    def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
+        interface = self._graphs[graph]
+        named = {
+            tensor.name: tf.constant(array) for tensor, array in zip(interface.inputs, inputs, strict=True)
+        }
+        outputs = self._model.signatures[_SIGNATURES[graph]](**named)
+        return [outputs[tensor.name].numpy() for tensor in interface.outputs]
