@@ -1,0 +1,1 @@
+"""Policies at work beside other tools: environments, Tune, Ray and TensorBoard."""

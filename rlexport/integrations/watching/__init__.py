@@ -1,0 +1,1 @@
+"""Following a Tune experiment, and publishing its best checkpoints."""
