@@ -1,0 +1,36 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_the_demo_plays_a_perfect_episode_and_leaves_nothing(tmp_path):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "demo.py"], capture_output=True, text=True, cwd=tmp_path, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Return: 500 " in done.stdout
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_notebook_runs(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), (
+        "Stored outputs may hold a machine's paths."
+    )
+    nbclient.execute(notebook, cwd=EXAMPLES, timeout=300, startup_timeout=300)
+    nbformat.write(notebook, tmp_path / "executed.ipynb")
+    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert {"text/html", "image/png"} <= {kind for output in outputs for kind in output}
+    texts = [output.get("text/plain", "") for output in outputs]
+    assert "1" in texts
+    assert any("return 500 " in text for text in texts)
+    assert texts[-1].startswith("(1, ")
