@@ -53,7 +53,7 @@ def _is_archive(path: Path) -> bool:
 
 def _only_folder(folder: Path) -> Path:
     """Most archives hold one folder, and then that is what they stand for."""
-    items = list(folder.iterdir())
+    items = [item for item in folder.iterdir() if item.name not in ("__MACOSX", ".DS_Store")]
     return items[0] if len(items) == 1 and items[0].is_dir() else folder
 
 

@@ -10,6 +10,8 @@ _FIRST_WITH_NAMED_WEIGHTS, _FIRST_WITH_FOLDERS = "0.7.7", "2.1"
 # Keys whose absence says as much as their presence: from the worker's state, and from a complete config.
 _IN_EVERY_LATER_WORKER = ("policy_specs", "policy_config")
 _IN_EVERY_LATER_CONFIG = (
+    "no_final_linear",
+    "eager",
     "normalize_actions",
     "framework",
     "_disable_preprocessor_api",
@@ -22,7 +24,13 @@ def date(checkpoint: Checkpoint, stored: StoredPolicy, given: object) -> Release
     recorded = None if "dev" in (checkpoint.ray_version or "") else checkpoint.ray_version
     if known := given or recorded:
         return Release(parse_version(known), parse_version(known))
-    seen = {*checkpoint.state_keys, *stored.state_keys, *stored.config, *(stored.model_config or ())}
+    model = stored.model_config or stored.config.get("model")
+    seen = {
+        *checkpoint.state_keys,
+        *stored.state_keys,
+        *stored.config,
+        *(model if isinstance(model, dict) else ()),
+    }
     since, before = [OLDEST, *(FIRST_SEEN[key] for key in FIRST_SEEN.keys() & seen)], []
     if checkpoint.layout != "single-file":
         since.append(_FIRST_WITH_FOLDERS)
@@ -34,7 +42,11 @@ def date(checkpoint: Checkpoint, stored: StoredPolicy, given: object) -> Release
                 _FIRST_WITH_NAMED_WEIGHTS if isinstance(stored.weights, np.ndarray) else _FIRST_WITH_FOLDERS
             )
             (since if "weights" in stored.state_keys else before).append(FIRST_SEEN["global_timestep"])
-        before += [FIRST_SEEN[key] for key in telling if key not in seen]
+        # A key that a later release dropped again says nothing by its absence.
+        known = max(map(parse_version, since))
+        before += [
+            FIRST_SEEN[key] for key in telling if key not in seen and parse_version(FIRST_SEEN[key]) > known
+        ]
     latest = min(
         [(*parse_version(NEWEST)[:2], _ANY), *(_just_before(parse_version(text)) for text in before)]
     )

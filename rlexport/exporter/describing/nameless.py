@@ -44,9 +44,9 @@ class _Survey(Weights):
         depths |= {index: (len(second) - 1 - at) // 2 + lead for at, index in enumerate(second)}
         self.stored[start:] = sorted(depths, key=lambda index: -depths[index])
 
-    def heads_first(self, heads: int) -> None:
+    def add_target(self, heads: int | None) -> None:
         if self._order == "created":
-            self.stored = self.stored[heads:] * 2 + self.stored[:heads] * 2
+            self.stored = self.stored[heads or 0 :] * 2 + self.stored[: heads or 0] * 2
 
     def explain(self, torch: str, tensorflow: str, *, keep: bool = False) -> None:
         self.has_more = self.has_more or (tensorflow == ".*" and self._order == "keras")

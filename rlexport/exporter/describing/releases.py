@@ -39,7 +39,8 @@ RULES = {
     "keras_models": Since({"0": False, "0.7.4": True}),
     "keras_lstm": Since({"0": False, "0.8.6": True}),
     "free_log_std_in_model_v2": Since({"0": False, "0.8.6": True}),
-    "torch_models_are_configurable": Since({"0": False, "0.8.6": True}),
+    "torch_has_separate_value_layers": Since({"0": False, "0.8.6": True}),
+    "torch_vision_is_configurable": Since({"0": False, "0.8.7": True}),
     "torch_vision_value_activation": Since({"0": "relu", "1.0": "linear"}),
     "torch_swish_learns_slope": Since({"0": True, "2.5": False}),
     "attention_sees_features": Since({"0": False, "1.3": True}),
@@ -49,6 +50,7 @@ RULES = {
     "complex_input": Since({"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"}),
     "complex_input_has_subnetworks": Since({"0": False, "1.10": True}),
     "torch_saves_subnetworks": Since({"0": False, "2.1": True}),
+    "flat_dqn_has_heads_first": Since({"0": False, "0.7.3": True, "0.7.4": False}),
     "simple_q_has_head": Since({"0": True, "0.8.5": False}),
     "torch_dqn_state_value_follows_options": Since({"0": False, "1.6": True}),
     "sac_actor": Since({"0": None, "0.8.3": "early layers", "0.8.5": "layers", "1.3": "model"}),
@@ -60,7 +62,7 @@ RULES = {
     "module_head_prefix": Since({"0": "post_fcnet", "2.38": "head_fcnet"}),
     "module_clips_log_std": Since({"0": False, "2.38": True}),
     "module_dueling_axis": Since({"0": "actions", "2.41": "atoms"}),
-    "connectors_edit_episodes": Since({"0": False, "2.25": True}),
+    "connectors_edit_episodes": Since({"0": False, "2.31": True}),
 }
 
 # RLlib's defaults, for what a checkpoint leaves out.
@@ -156,9 +158,11 @@ CONV_FILTERS: dict[tuple[int, ...], Any] = {
 
 # What dates a checkpoint that records no release: the first release with a key in its state or config.
 FIRST_SEEN = {
+    "no_final_linear": "0.7.3",
+    "eager": "0.7.4",
     "normalize_actions": "0.8.1",
     "framework": "0.8.6",
-    "train_exec_impl": "0.8.5",
+    "train_exec_impl": "0.8.3",
     "_state": "0.8.6",
     "global_timestep": "1.5",
     "policy_specs": "1.6",

@@ -109,8 +109,8 @@ class Weights(ABC):
         follow the second branch than the first. One more follows the first's layer number `gap_after`.
         """
 
-    def heads_first(self, heads: int) -> None:  # noqa: B027
-        """A flat DQN vector has the heads, the target's heads, the trunk, then the target's trunk."""
+    def add_target(self, heads: int | None) -> None:  # noqa: B027
+        """A flat vector has a target network too. With `heads`, the mark where they begin, they come first."""
 
     @abstractmethod
     def explain(self, torch: str, tensorflow: str, *, keep: bool = False) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rlexport.exporter.building.layers import channels_first, scalar
-from rlexport.exporter.building.nodes import cast, flatten
+from rlexport.exporter.building.nodes import Node, cast, flatten
 from rlexport.exporter.describing.features import members
 from rlexport.exporter.describing.policy_stack.attention import attention_wrapper
 from rlexport.exporter.describing.policy_stack.complex_input import complex_input
@@ -43,35 +43,30 @@ def build_model(model: Model, inputs: ModelInput, action_space: Space, outputs: 
 
 def _wrapped_model_v1(model: Model, inputs: ModelInput, action_space: Space, outputs: int) -> Output:
     """A ModelV1 keeps no dead value branch, and a separate one is a second network on top of the first."""
-    if (
-        inputs.whole is None
-        or len(inputs.whole.shape) > 2
-        or model.flag("no_final_linear")
-        or model.flag("free_log_std")
-    ):
+    if inputs.whole is None or len(inputs.whole.shape) > 2 or model.flag("free_log_std"):
         raise Error(
-            "unsupported", "Before Ray 0.8.6, TensorFlow's LSTM is supported only over a plain dense network."
+            "unsupported",
+            "Before Ray 0.8.6, TensorFlow's LSTM is not supported on images or with free_log_std.",
         )
     function, widths = model.activation("fcnet_activation"), model.sizes("fcnet_hiddens")
-    features = flatten(cast(inputs.whole))
-    for at, width in enumerate(widths):
-        features = model.dense(features, f"actor.encoder.{at}", "", f"fc{at + 1}", width, function)
-    with model.weights.dead():
-        model.dense(features, "", "", "fc_out", outputs)
+    activated_end = bool(widths) and model.flag("no_final_linear")
+
+    def network(x: Node, name: str, width: int, *, needs_end: bool) -> Node:
+        for at, hidden in enumerate(widths[:-1] if activated_end else widths):
+            x = model.dense(x, f"{name}.encoder.{at}", "", f"fc{at + 1}", hidden, function)
+        with model.weights.dead(not needs_end):
+            end = model.dense(
+                x, f"{name}.encoder.out", "", "fc_out", width, function if activated_end else "linear"
+            )
+        return end if needs_end else x
+
+    features = network(flatten(cast(inputs.whole)), "actor", outputs, needs_end=activated_end)
     separate = model.has_value and not model.shares_layers()
-    output = lstm_wrapper(
-        replace(model, has_value=model.has_value and not separate),
-        features,
-        inputs.reward,
-        action_space,
-        outputs,
+    recurrent = replace(model, has_value=model.has_value and not separate)
+    output = lstm_wrapper(recurrent, features, inputs.reward, action_space, outputs)
+    return (
+        Output(output.result, scalar(network(features, "critic", 1, needs_end=True))) if separate else output
     )
-    if not separate:
-        return output
-    critic = features
-    for at, width in enumerate(widths):
-        critic = model.dense(critic, f"critic.encoder.{at}", "", f"fc{at + 1}", width, function)
-    return Output(output.result, scalar(model.dense(critic, "critic.head.0", "", "fc_out", 1)))
 
 
 def _base(model: Model, inputs: ModelInput, outputs: int | None) -> Output:

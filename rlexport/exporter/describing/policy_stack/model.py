@@ -66,7 +66,7 @@ class Model:
             )
             return not self.weights.count(*separate)
         settings = self.context.settings
-        if self.weights.is_torch and not settings.rule("torch_models_are_configurable"):
+        if self.weights.is_torch and not settings.rule("torch_has_separate_value_layers"):
             return True
         outer = (
             None

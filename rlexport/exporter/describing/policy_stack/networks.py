@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from rlexport.exporter.building.actions import ActionRule
 from rlexport.exporter.describing.algorithms import FAMILIES, Family
 from rlexport.exporter.describing.context import Context, Network
@@ -60,6 +62,10 @@ def policy_network(context: Context, weights: Weights, inputs: ModelInput, space
     algorithm = context.settings.algorithm
     if FAMILIES[algorithm] not in _NETWORKS:
         raise Error("unsupported", f"{algorithm} is not supported in a Policy checkpoint.")
+    if isinstance(context.stored.weights, np.ndarray) and FAMILIES[algorithm] in ("simple-q", "sac", "ddpg"):
+        raise Error(
+            "unsupported", f"{algorithm} is not supported in the flat weight vectors of Ray before 0.7.7."
+        )
     network = _NETWORKS[FAMILIES[algorithm]](Model(context, weights), inputs, space)
     # Value layers that nothing reads: under a wrapper, in a member's network, or in an algorithm with no value.
     weights.explain(r"(.*\.)?(_value_branch(_separate)?|value_layer)\..*", "$^")

@@ -1,5 +1,7 @@
 """DQN and its variants, and SimpleQ."""
 
+import numpy as np
+
 from rlexport.exporter.building.layers import dense, layer_norm
 from rlexport.exporter.building.nodes import Node
 from rlexport.exporter.describing.context import Network
@@ -16,9 +18,14 @@ _DEFAULT_WIDTH = 256
 
 
 def simple_q(model: Model, inputs: ModelInput, space: Space) -> Network:
-    if model.context.settings.rule("simple_q_has_head"):
-        raise Error("unsupported", "SimpleQ is supported from Ray 0.8.5 on.")
-    scores = build_model(model, inputs, space, action_count(space)).result
+    settings, actions = model.context.settings, action_count(space)
+    if hiddens := settings.sizes("hiddens") if settings.rule("simple_q_has_head") else []:
+        scores = build_model(model.forcing(no_final_linear=True), inputs, space, _DEFAULT_WIDTH).result
+        for at, width in enumerate(hiddens):
+            scores = model.dense(scores, f"advantage.{at}", "", f"q_hidden_{at}", width, "relu")
+        scores = model.dense(scores, f"advantage.{len(hiddens)}", "", "q_out", actions)
+    else:
+        scores = build_model(model, inputs, space, actions).result
     model.weights.explain("$^", ".*", keep=True)  # The target network.
     return Network(scores, rule=GREEDY)
 
@@ -51,7 +58,8 @@ def dqn(model: Model, inputs: ModelInput, space: Space) -> Network:
             state_value = _layer(model, state_value, *names, 1, "linear", False)
         elif noisy or hiddens or not weights.is_torch:
             state_value = _layer(model, state_value, *names, atoms, "linear", noisy)
-    weights.heads_first(heads)
+    if isinstance(model.context.stored.weights, np.ndarray):
+        weights.add_target(heads if settings.rule("flat_dqn_has_heads_first") else None)
     weights.explain("$^", ".*", keep=True)  # The target network.
     low, high = (settings.number(key, traceless=atoms > 1) for key in ("v_min", "v_max"))
     return q_network(advantages, state_value, actions, (low, high, atoms))

@@ -14,7 +14,7 @@ def vision(model: Model, image: Node, outputs: int | None) -> Output:
     stated = model.get("conv_filters", traceless=True)
     filters = conv_filters(settings, f"{model.section}.conv_filters", stated, image.shape[1:])
     filters[-1] = replace(filters[-1], padded=False)
-    fixed = is_torch and not settings.rule("torch_models_are_configurable")
+    fixed = is_torch and not settings.rule("torch_vision_is_configurable")
     function = "relu" if fixed else model.activation("conv_activation")
     post = model.sizes("post_fcnet_hiddens")
     post_function = model.activation("post_fcnet_activation") if post else "linear"
