@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import rlexport
-from rlexport.cli import convert, doctor, evaluate, export, inspect, serve, verify, watch
+from rlexport.cli import bench, convert, doctor, evaluate, export, inspect, serve, verify, watch
 from rlexport.cli.terminal import printable
 from rlexport.formats.errors import Error
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(convert.convert)
 app.command()(serve.serve)
 app.command()(inspect.inspect)
+app.command()(bench.bench)
 app.command()(verify.verify)
 app.command("eval")(evaluate.evaluate)
 app.command()(watch.watch)

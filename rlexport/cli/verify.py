@@ -1,0 +1,137 @@
+"""`rlexport verify`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from rlexport.cli.pairs import read_settings
+from rlexport.cli.terminal import print_table, printable
+from rlexport.formats.errors import Error, listing
+
+if TYPE_CHECKING:
+    from rlexport.exporter.tracing.verifying.against import Verdict
+    from rlexport.formats.artifact import Bundle
+
+
+def verify(
+    artifact: Annotated[Path, Argument(help="The artifact's folder.")],
+    against: Annotated[
+        str | None,
+        Option(
+            metavar="CHECKPOINT", help="Also compare with the real RLlib, which unpickles this checkpoint."
+        ),
+    ] = None,
+    python: Annotated[
+        str | None, Option(metavar="PATH", help="The training environment's Python, for --against.")
+    ] = None,
+    code: Annotated[
+        str | None, Option(metavar="FILE", help="The file or module that defines a custom model. It is run.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="RLlib config that the checkpoint lacks. Repeatable."),
+    ] = None,
+    policy: Annotated[list[str] | None, Option(metavar="ID", help="Only this policy. Repeatable.")] = None,
+    episodes: Annotated[int, Option(metavar="N", min=1, max=1000, help="Episodes for each policy.")] = 4,
+    seed: Annotated[int, Option(metavar="N", min=0, help="What the episodes are drawn from.")] = 0,
+) -> None:
+    """Check an artifact's files, its probes on every engine and device, and its answers against RLlib's."""
+    from rlexport.formats.artifact import check_files, read_bundle
+
+    if against is None and (python or code or settings):
+        raise Error(
+            "bad-argument", "--python, --code and --set are for --against CHECKPOINT, which is missing."
+        )
+    given = read_settings(settings)
+    spec = check_files(artifact)
+    bundles = [read_bundle(artifact, name, spec) for name in dict.fromkeys(policy or spec.policies)]
+    print(printable(f"The files of {artifact} (id {spec.id}) have the hashes that its spec lists.\n"))
+    failures = _check_probes(bundles)
+    if against is not None:
+        options = {"python": python, "code": code, "episodes": episodes, "seed": seed}
+        failures += _check_verdict(_ask_rllib(bundles, against, given, options))
+    if failures:
+        raise Error("mismatch", "\n".join(failures))
+    if against is None:
+        print("\nPassed. Only --against CHECKPOINT shows that the artifact acts as RLlib does.")
+    else:
+        print("\nPassed: the artifact acts as RLlib does.")
+
+
+def _check_probes(bundles: list["Bundle"]) -> list[str]:
+    from rlexport.exporter.tracing.verifying.engines import probe_everywhere
+
+    results = [(bundle.policy_id, result) for bundle in bundles for result in probe_everywhere(bundle)]
+    print_table(
+        ["policy", "engine", "device", "probes"],
+        ([name, result.engine, result.device, result.outcome] for name, result in results),
+    )
+    failures = [result.outcome for _, result in results if result.failed]
+    passed = {name for name, result in results if result.passed}
+    if untried := [bundle.policy_id for bundle in bundles if bundle.policy_id not in passed]:
+        failures.append(f"No engine here has passed the probes of {listing(untried)}.")
+    return failures
+
+
+def _ask_rllib(
+    bundles: list["Bundle"], against: str, given: dict[str, Any], options: dict[str, Any]
+) -> "Verdict":
+    from rlexport.exporter.describing.settings import flatten_settings
+    from rlexport.exporter.reading.locate import locate
+    from rlexport.exporter.reading.read import read_checkpoint
+    from rlexport.exporter.reading.source import fetched
+    from rlexport.exporter.tracing.child import find_python
+    from rlexport.exporter.tracing.verifying.against import verify_against
+    from rlexport.runtime.engines.base import EngineOptions
+    from rlexport.runtime.local import LocalPolicy
+
+    interpreter = find_python(options["python"])
+    policies = {bundle.policy_id: LocalPolicy(bundle, EngineOptions()) for bundle in bundles}
+    with fetched(against) as root:
+        checkpoint = read_checkpoint(locate(root))
+        sys.stdout.flush()
+        print(
+            printable(
+                f"\nRLlib now unpickles {checkpoint.path} and its trial's config, under {interpreter}. "
+                "Unlike converting, that runs whatever code those files hold."
+            ),
+            file=sys.stderr,
+            flush=True,
+        )
+        return verify_against(
+            bundles[0].spec, policies, checkpoint, settings=flatten_settings(given), **options
+        )
+
+
+def _check_verdict(verdict: "Verdict") -> list[str]:
+    from rlexport.runtime.probes import TOLERANCE
+
+    outputs = ("action", "dist_inputs", "value")
+    print(
+        printable(
+            f"\nThe largest differences from Ray {verdict.ray_version}'s sampler ({TOLERANCE} is allowed):"
+        )
+    )
+    rows, failures = [], []
+    for name, found in verdict.comparisons.items():
+        share = f"{found.equal_actions}/{found.steps} ({100 * found.equal_actions // found.steps}%)"
+        rows.append(
+            [
+                name,
+                share,
+                *(f"{found.differences[key]:.2g}" if key in found.differences else "-" for key in outputs),
+            ]
+        )
+        if found.first_mismatch:
+            failures.append(f"{listing([name])} does not act as RLlib does. In {found.first_mismatch}.")
+        elif not found.varies:
+            failures.append(
+                f"RLlib gave {listing([name])} the same answer on every step, so agreeing with it shows nothing. "
+                "Try more --episodes."
+            )
+    print_table(["policy", "equal actions", *outputs], rows)
+    for note in verdict.notes:
+        print(f"note: {printable(note)}")
+    return failures

@@ -1,0 +1,1 @@
+"""Showing that an artifact acts as RLlib does."""

@@ -1,0 +1,40 @@
+"""An artifact's probes, on every engine and device that this machine has."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rlexport.formats.artifact import Bundle
+from rlexport.formats.errors import Error
+from rlexport.runtime.engines import start_engine
+from rlexport.runtime.engines.base import ENGINES, EngineOptions
+from rlexport.runtime.engines.cards import Card, list_cards
+from rlexport.runtime.probes import probe_differences
+
+
+@dataclass(frozen=True)
+class Probed:
+    """It has neither passed nor failed if it would not run the policy at all: then it can't answer wrongly."""
+
+    engine: str
+    device: str
+    outcome: str
+    passed: bool = False
+    failed: bool = False
+
+
+def probe_everywhere(bundle: Bundle) -> Iterator[Probed]:
+    cards: list[Card | None] = [None]
+    with suppress(Error):  # There is no card.
+        cards += list_cards()
+    for card in cards:
+        device = card.device if card else "cpu"
+        for name in ENGINES:
+            try:
+                engine = start_engine(name, bundle, EngineOptions(name, device), card)
+            except Error as error:
+                outcome = "not installed" if error.code == "needs-extra" else error.message
+                yield Probed(name, device, outcome, failed=error.code in ("mismatch", "corrupt"))
+            else:
+                worst = max(probe_differences(bundle, engine).values())
+                yield Probed(name, device, f"passed, largest difference {worst:.2g}", passed=True)

@@ -1,0 +1,1 @@
+"""The way back: from an artifact into an algorithm of today's RLlib."""

@@ -1,0 +1,155 @@
+"""SAC's critics, which lie in training.safetensors under the names that RLlib gave them."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from rlexport.formats.spaces import Array, Box
+from rlexport.integrations.warm_starting.loading import assign, load_chain
+from rlexport.integrations.warm_starting.networks import Networks
+from rlexport.integrations.warm_starting.origin import Dense, Origin
+
+# A plain MLP's kernels, as the Policy stack's torch and TensorFlow, then early RLModules, name them.
+_MLP_KERNELS = (
+    [rf"{net}\.(?:_hidden_layers\.(\d+)|_logits)\._model\.0\.weight" for net in ("q_net", "twin_q_net")],
+    [rf"(?:.*/)?fc_(?:(\d+)|out)_{copy}/kernel" for copy in (1, 2)],
+    [rf"{net}(?:_encoder\.net\.mlp\.(\d+)|\.net\.mlp\.0)\.weight" for net in ("qf", "qf_twin")],
+)
+_AFRESH = "The critics start afresh, and will mislead the actor until they have learnt: "
+
+
+def _stored(origin: Origin) -> dict[str, Array]:
+    return {name[6:]: array for name, array in origin.training.items() if name.startswith("rllib/")}
+
+
+def initial_alpha(origin: Origin) -> dict[str, float]:
+    """The entropy weight, which only the Policy stack keeps among the weights."""
+    found = [array for name, array in _stored(origin).items() if name.rpartition("/")[2] == "log_alpha"]
+    return {"initial_alpha": math.exp(found[0].item())} if found else {}
+
+
+def critic_config(origin: Origin, networks: Networks) -> dict[str, Any]:
+    stored = _stored(origin)
+    if "qf_encoder.output_layer.weight" in stored:
+        names = (f"qf_encoder.fusion_layers.{at}.weight" for at in range(len(stored)))
+        return {"fusionnet_hiddens": [len(stored[name]) for name in names if name in stored]}
+    if (critics := _mlp_critics(origin)) and not _obstacle(origin, networks, critics[0]):
+        widths = [len(layer.weight) for layer in critics[0][:-1]]
+        return {"fusionnet_hiddens": widths, "fusionnet_activation": "relu"}
+    return {}
+
+
+def load_critics(module: Any, origin: Origin, networks: Networks) -> list[str]:
+    """Returns what the user must know of it."""
+    stored = _stored(origin)
+    pairs = [(module.qf_encoder, module.qf)]
+    if module.twin_q:
+        pairs.append((module.qf_twin_encoder, module.qf_twin))
+    # With no twin in the artifact, both start as its one critic.
+    sources = {
+        name: stored.get(name, stored.get(name.replace("qf_twin", "qf")))
+        for name, _ in module.named_parameters()
+        if name.startswith("qf")
+    }
+    parameters = dict(module.named_parameters())
+    if all(array is not None and array.shape == parameters[name].shape for name, array in sources.items()):
+        for name, array in sources.items():
+            assign(parameters[name], np.asarray(array))
+        return [_assumed(module)] if hasattr(module.qf_encoder, "fusion_layers") else []
+    if not (critics := _mlp_critics(origin)):
+        return [_AFRESH + "the artifact holds none that fit this module."]
+    if obstacle := _obstacle(origin, networks, critics[0]) or _misfit(module, origin, networks):
+        return [_AFRESH + obstacle]
+    for (encoder, head), layers in zip(pairs, (critics * 2), strict=False):
+        _embed(layers, encoder, head)
+    return [_assumed(module)]
+
+
+def _assumed(module: Any) -> str:
+    function = module.model_config.get("fusionnet_activation", "tanh")
+    return f"An artifact doesn't record the critics' activation. They are right only if it was {function}."
+
+
+def _mlp_critics(origin: Origin) -> list[list[Dense]]:
+    """Critics that are one MLP over the observation and the action side by side."""
+    stored = _stored(origin)
+    for patterns in _MLP_KERNELS:
+        critics = []
+        for pattern in patterns:
+            found = filter(None, (re.fullmatch(pattern, name) for name in stored))
+            names = [match[0] for match in sorted(found, key=lambda match: float(match[1] or "inf"))]
+            layers = [_dense(stored, name) for name in names]
+            # Without a twin, TensorFlow's second copy is the target actor.
+            if len(layers) > 1 and len(layers[-1].weight) == 1:
+                critics.append(layers)
+        if critics:
+            return critics
+    return []
+
+
+def _dense(stored: dict[str, Array], name: str) -> Dense:
+    if name.endswith("kernel"):
+        return Dense(stored[name].T, stored[name.removesuffix("kernel") + "bias"])
+    return Dense(stored[name], stored[name.removesuffix("weight") + "bias"])
+
+
+def _obstacle(origin: Origin, networks: Networks, critic: list[Dense]) -> str | None:
+    """Today's critic sends observation and action through encoders shaped as the actor's, and only then joins them.
+
+    ReLU layers can hand their input on unchanged, as x = relu(x) - relu(-x), given two units for each number.
+    """
+    space, seen = origin.spec.action_space, networks.encoder[0].weight.shape[1]
+    if not isinstance(space, Box) or critic[0].weight.shape[1] != seen + math.prod(space.shape):
+        return "today's have another shape."
+    needed = 2 * max(seen, math.prod(space.shape))
+    if len(networks.head) > 1 or any(
+        layer.activation != "relu" or layer.norm or len(layer.weight) < needed for layer in networks.encoder
+    ):
+        return f"today's can hold the old ones only behind a ReLU actor with {needed} units a layer or more."
+    return None
+
+
+def _misfit(module: Any, origin: Origin, networks: Networks) -> str | None:
+    wanted = critic_config(origin, networks)
+    fits = all(module.model_config.get(key) == value for key, value in wanted.items())
+    return None if fits else f"the algorithm's model_config lacks {wanted}."
+
+
+def _embed(layers: list[Dense], encoder: Any, head: Any) -> None:
+    """The units that are left over keep their random inputs and get zero outputs, so that they can learn."""
+    actions, seen = (_hand_on(encoder.base_encoders[key]) for key in ("actions", "obs"))
+    # The streams are joined in that order, and the old critic took the observation first.
+    restore = np.block(
+        [[np.zeros((len(seen), actions.shape[1])), seen], [actions, np.zeros((len(actions), seen.shape[1]))]]
+    )
+    first, *middle, last = layers
+    both_signs = Dense(np.vstack([last.weight, -last.weight]), np.hstack([last.bias, -last.bias]))
+    _set_rows(encoder.fusion_layers[0], Dense(first.weight @ restore, first.bias))
+    for linear, layer in zip(
+        [*encoder.fusion_layers[1:], encoder.output_layer], [*middle, both_signs], strict=True
+    ):
+        _set_rows(linear, layer)
+    load_chain("critic", [head], [Dense(_difference(1, encoder.output_layer.out_features), np.zeros(1))])
+
+
+def _hand_on(encoder: Any) -> Array:
+    """Make an MLP keep its input. Returns the matrix that gets it back from the output."""
+    linears = [item for item in encoder.modules() if hasattr(item, "in_features")]
+    size = linears[0].in_features
+    for at, linear in enumerate(linears):
+        weight = np.eye(2 * size) if at else np.vstack([np.eye(size), -np.eye(size)])
+        _set_rows(linear, Dense(weight, np.zeros(2 * size)))
+    return _difference(size, linears[-1].out_features)
+
+
+def _difference(size: int, width: int) -> Array:
+    return np.eye(size, width) - np.eye(size, width, size)
+
+
+def _set_rows(linear: Any, layer: Dense) -> None:
+    """Set the first units, which then ignore any further inputs."""
+    rows, columns = layer.weight.shape
+    assign(linear.weight[:rows], np.pad(layer.weight, [(0, 0), (0, linear.in_features - columns)]))
+    assign(linear.bias[:rows], layer.bias)
