@@ -1,7 +1,9 @@
 """A real `rlexport serve` process on a free loopback port."""
 
 import os
+import pickle
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import numpy as np
+
+import rlexport
+from rlexport.formats.staging import staged
 
 
 @dataclass
@@ -71,3 +77,21 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, "The condition never held."
         time.sleep(0.02)
     return result
+
+
+def retrained(case, seed, output):
+    """An artifact like the case's, with other weights: what the next checkpoint of its run would give."""
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = shutil.copytree(case.checkpoint, Path(scratch, "checkpoint"))
+        path = checkpoint / "learner_group/learner/rl_module/default_policy/module_state.pkl"
+        weights = pickle.loads(path.read_bytes())
+        bias = weights["pi.net.mlp.0.bias"]
+        weights["pi.net.mlp.0.bias"] = bias + np.random.default_rng(seed).random(bias.shape, np.float32)
+        path.write_bytes(pickle.dumps(weights))
+        return rlexport.convert(checkpoint, output)
+
+
+def publish(artifact, target):
+    """Put a copy in place as `rlexport convert --overwrite` does."""
+    with staged(target, overwrite=True) as stage:
+        shutil.copytree(artifact, stage, dirs_exist_ok=True)

@@ -90,9 +90,8 @@ def serve(
     with ExitStack() as stack:
         settings = Settings(
             paths=tuple(_prepare(path, strict, stack) for path in paths),
-            engine=EngineOptions(
-                engine, device, threads or max(1, usable_cpus() // workers), precision, gpu_memory
-            ),
+            engine=EngineOptions(engine, device, threads, precision, gpu_memory),
+            cores=max(1, usable_cpus() // workers),
             strict=strict,
             poll=poll,
             keep=keep,

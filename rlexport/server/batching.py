@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -14,9 +14,7 @@ from rlexport.formats.spaces import Array
 from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
 from rlexport.server.bounds import BoundsCheck
 from rlexport.server.metrics import PolicyMetrics
-
-# Larger batches are no faster, and the engine would keep their memory.
-_MERGED_ROWS = 256
+from rlexport.server.pace import Pace
 
 _Result = Outputs | Exception
 
@@ -29,11 +27,11 @@ class _Job(NamedTuple):
 
 
 class Batcher:
-    """One policy's queue. A batch of more than `quick_rows` runs on the policy's own thread."""
+    """One policy's queue. A batch that would hold up the event loop runs on the policy's own thread."""
 
-    def __init__(self, runner: Runner, quick_rows: int, max_queue: int, metrics: PolicyMetrics) -> None:
-        self._runner, self._quick_rows, self._max_queue = runner, quick_rows, max_queue
-        self._metrics = metrics
+    def __init__(self, runner: Runner, max_queue: int, metrics: PolicyMetrics) -> None:
+        self._runner, self._max_queue, self._metrics = runner, max_queue, metrics
+        self._pace = Pace(runner)
         self._bounds = BoundsCheck(runner.spec.observation_space)
         self._thread = ThreadPoolExecutor(1, "rlexport-policy")
         self._waiting: deque[_Job] = deque()
@@ -42,6 +40,7 @@ class Batcher:
     def submit(self, inputs: Sequence[Array], explore: bool, value: bool) -> "asyncio.Future[Outputs]":
         rows, loop = len(inputs[0]), asyncio.get_running_loop()
         if not self._rows:
+            self._pace.measure()
             loop.call_soon(self._start, loop)
         elif self._rows + rows > self._max_queue:
             raise Error("busy", f"The queue of {self._max_queue} observations is full. Try again shortly.")
@@ -53,12 +52,12 @@ class Batcher:
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         jobs = [self._waiting.popleft()]
-        rows = jobs[0].rows
-        while self._waiting and rows + self._waiting[0].rows <= _MERGED_ROWS:
+        rows, most = jobs[0].rows, self._pace.merged_rows
+        while self._waiting and rows + self._waiting[0].rows <= most:
             jobs.append(self._waiting.popleft())
             rows += jobs[-1].rows
-        finish: Callable[[dict[int, _Result]], None] = partial(self._finish, loop, jobs, rows)
-        if rows <= self._quick_rows:
+        finish = partial(self._finish, loop, jobs, rows)
+        if rows <= self._pace.quick_rows:
             finish(self._run(jobs))
         else:
             loop.run_in_executor(self._thread, self._run, jobs).add_done_callback(

@@ -48,7 +48,7 @@ class Model:
 
     @property
     def labels(self) -> list[str]:
-        return list(dict.fromkeys(item.label for item in (*self._recent[:1], *self.stored, *self.loaded)))
+        return list(dict.fromkeys(item.label for item in self._every()))
 
     def refresh(self) -> None:
         """Follow the folder. If this raises, the default is as it was."""
@@ -89,12 +89,16 @@ class Model:
     def find(self, version: str | None, artifact: str | None) -> ServedVersion | Stored | None:
         """`version` is a label or an artifact's id; `artifact` is the id in an episode's state."""
         label = version and folders.match_version(version, self.labels)
-        # The disk before memory, where a label may also name an artifact that has since been replaced.
-        for item in (self.default, *self.stored, *self.loaded):
-            found = item.artifact if isinstance(item, Stored) else item.spec.id
-            if artifact in (None, found) and (version in (None, found) or item.label == label):
+        for item in self._every():
+            if artifact in (None, item.artifact) and (
+                version in (None, item.artifact) or item.label == label
+            ):
                 return (self._in_memory(item) or item) if isinstance(item, Stored) else item
         return None
+
+    def _every(self) -> list[ServedVersion | Stored]:
+        """The disk before memory, where a label may also name an artifact that has since been replaced."""
+        return [self.default, *self.stored, *self.loaded]
 
     def _in_memory(self, item: Stored) -> ServedVersion | None:
         same = (one for one in self.loaded if (one.label, one.spec.checksum) == (item.label, item.checksum))
@@ -105,7 +109,7 @@ class Model:
             return
         if self._recent:
             self._metrics.reloads[self.name, "loaded"] += 1
-        earlier = [item for item in self._recent if item.spec.id != version.spec.id]
+        earlier = [item for item in self._recent if item.artifact != version.artifact]
         self._recent = [version, *earlier[: self._settings.keep]]
         self._requested = [item for item in self._requested if item is not version]
         engine = version.engine

@@ -35,7 +35,9 @@ _ERROR = {
 def openapi_document(api: FastAPI, service: Service) -> Schema:
     document = get_openapi(title=api.title, version=api.version, routes=api.routes)
     models = service.repository.models
-    requests, replies, examples = [], [], {}
+    requests: list[Schema] = []
+    replies: list[Schema] = []
+    examples: Schema = {}
     for model in models.values():
         for name, policy in model.default.policies.items():
             names = {"model": model.name} if len(models) > 1 else {}

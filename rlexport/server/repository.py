@@ -44,7 +44,7 @@ class Repository:
         artifact: str | None = None,
     ) -> ServedPolicy:
         known = self._model(model)
-        if known and version is None and artifact in (None, known.default.spec.id):
+        if known and version is None and artifact in (None, known.default.artifact):
             return known.default.policy(policy)
         return (await self.find_version(model, version, artifact)).policy(policy)
 

@@ -1,25 +1,22 @@
 """An artifact that is checked, warmed and ready for requests."""
 
 import asyncio
-import time
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from rlexport.formats.artifact import read_bundle
+from rlexport.formats.artifact import Bundle, read_bundle
 from rlexport.formats.errors import Error
-from rlexport.formats.samples import sample
-from rlexport.formats.spaces import Array
+from rlexport.formats.spaces import Array, leaves
 from rlexport.formats.spec import Spec
 from rlexport.runtime.runner import Outputs, Runner
 from rlexport.server.batching import Batcher
 from rlexport.server.metrics import Metrics
 from rlexport.server.settings import Settings
 
-# The longest that a batch may hold up the event loop, in seconds. For less, a thread costs more than it frees.
-_LOOP_BUDGET = 0.001
-_TIMED_ROWS = 16
+_SMALL_WEIGHTS = 2**23
+_SMALL_OBSERVATION = 2**12
 
 
 class ServedPolicy:
@@ -29,7 +26,7 @@ class ServedPolicy:
         self.model, self.version, self.runner = model, version, runner
         self._max_batch = settings.max_batch
         counts = metrics.for_policy(model, runner.bundle.policy_id)
-        self._batcher = Batcher(runner, _quick_rows(runner), settings.max_queue, counts)
+        self._batcher = Batcher(runner, settings.max_queue, counts)
 
     def run(self, inputs: Sequence[Array], explore: bool, value: bool) -> "asyncio.Future[Outputs]":
         """Run one or more checked steps. The inputs have a batch axis."""
@@ -41,7 +38,7 @@ class ServedVersion:
     def __init__(
         self, model: str, label: str, folder: Path, spec: Spec, settings: Settings, metrics: Metrics
     ) -> None:
-        self.label, self.spec = label, spec
+        self.label, self.artifact, self.spec = label, spec.id, spec
         assumed = [item.message for policy in spec.policies.values() for item in policy.assumptions]
         self.assumptions = list(dict.fromkeys(assumed))
         if settings.strict and assumed:
@@ -50,12 +47,11 @@ class ServedVersion:
                 f"{folder} rests on assumptions, which --strict refuses: {' '.join(self.assumptions)} "
                 "`rlexport inspect` shows how to settle them.",
             )
-        self.policies = {
-            name: ServedPolicy(
-                model, label, Runner(read_bundle(folder, name, spec), settings.engine), settings, metrics
-            )
-            for name in spec.policies
-        }
+        self.policies: dict[str, ServedPolicy] = {}
+        for name in spec.policies:
+            bundle = read_bundle(folder, name, spec)
+            runner = Runner(bundle, replace(settings.engine, threads=_threads(bundle, settings)))
+            self.policies[name] = ServedPolicy(model, label, runner, settings, metrics)
         self.engine = next(iter(self.policies.values())).runner.engine
 
     def policy(self, wanted: str | None) -> ServedPolicy:
@@ -69,20 +65,8 @@ def check_batch_size(rows: int, limit: int) -> None:
         )
 
 
-def _quick_rows(runner: Runner) -> int:
-    """Warm the policy, and find how many rows it runs within the loop's budget."""
-    observation = sample(runner.spec.observation_space, np.random.default_rng(0))
-    step = runner.step_inputs(observation, runner.initial_state, None, False, None)
-
-    def seconds(rows: int) -> float:
-        inputs = [np.stack([array] * rows) for array in step]
-        best = float("inf")
-        for _ in range(3):
-            start = time.perf_counter()
-            runner.run_batch(inputs, False, False)
-            best = min(best, time.perf_counter() - start)
-        return best
-
-    if seconds(1) > _LOOP_BUDGET:
-        return 0
-    return max(1, int(_LOOP_BUDGET * _TIMED_ROWS / seconds(_TIMED_ROWS)))
+def _threads(bundle: Bundle, settings: Settings) -> int | None:
+    """A small network takes less time than waking a second thread does."""
+    numbers = sum(math.prod(leaf.shape) for _, leaf in leaves(bundle.policy.observation_space))
+    small = len(bundle.weights) < _SMALL_WEIGHTS and numbers < _SMALL_OBSERVATION
+    return settings.engine.threads or (1 if small else settings.cores)

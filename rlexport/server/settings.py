@@ -22,6 +22,7 @@ class Settings:
     max_batch: int = 1024
     max_queue: int = 4096
     access_log: bool = False
+    cores: int | None = None  # This process's share, where several workers divide them.
     metrics_folder: Path | None = None  # Where several workers pool their metrics.
 
 

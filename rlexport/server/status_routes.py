@@ -66,7 +66,7 @@ def _model(model: Model) -> dict[str, Any]:
 def _version(version: ServedVersion) -> dict[str, Any]:
     return {
         "version": version.label,
-        "artifact": version.spec.id,
+        "artifact": version.artifact,
         "loaded": True,
         "engine": version.engine.name,
         "device": version.engine.device,

@@ -1,0 +1,157 @@
+"""POST /act against FastAPI with ONNX Runtime, and Ray Serve with RLlib: python -m benchmarks.serving
+
+Needs wrk. Each server is one process with its defaults. They take turns, so that a busy moment hits all alike.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import msgpack
+import numpy as np
+
+import rlexport
+from benchmarks import models
+from rlexport.formats.codecs import encode_json, encode_msgpack
+from tests.servers import eventually, serving
+
+OURS, FASTAPI, ASYNC, RAY = "rlexport", "FastAPI + ONNX Runtime", "the same, async def", "Ray Serve + RLlib"
+TARGETS = {FASTAPI: 4, RAY: 50}
+WRK_SCRIPT = """
+wrk.method, wrk.headers["Content-Type"] = "POST", os.getenv("CONTENT_TYPE")
+wrk.body = io.open(os.getenv("BODY_FILE"), "rb"):read("*a")
+function done(summary, latency)
+  local e = summary.errors
+  print(summary.requests / summary.duration * 1e6, latency:percentile(50), e.connect + e.read + e.write + e.status)
+end
+"""
+
+
+class Call(NamedTuple):
+    url: str
+    body: bytes
+    content_type: str
+
+    def action(self):
+        response = httpx.post(
+            self.url,
+            content=self.body,
+            headers={"content-type": self.content_type},
+            timeout=60,
+            trust_env=False,
+        )
+        decode = msgpack.unpackb if "msgpack" in self.content_type else json.loads
+        return decode(response.raise_for_status().content)["action"]
+
+
+@contextmanager
+def peer(kind, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-W", "ignore", "-m", "benchmarks.peers", kind, str(port), folder]
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            yield f"http://127.0.0.1:{port}"
+        except Exception:
+            log.seek(0)
+            print(log.read()[-3000:], file=sys.stderr)
+            raise
+        finally:
+            process.terminate()
+
+
+def calls_for(name, artifact, urls):
+    """The same step in each server's own form. The LSTM's is the second of an episode."""
+    policy = rlexport.load(artifact)
+    observation = (
+        np.random.default_rng(0).uniform(-0.2, 0.2, policy.observation_space.shape).astype(np.float32)
+    )
+    bodies = {who: {"observation": observation} for who in urls}
+    bodies[OURS]["model"] = name
+    if policy.stateful:
+        episode = policy.episode()
+        episode.act(observation)
+        bodies[OURS]["state"] = episode.state
+        names = [tensor.name for tensor in policy._runner.spec.state]
+        state = dict(zip(names, policy._runner.states.decode(episode.state).arrays, strict=True))
+        bodies[FASTAPI]["state"] = bodies[ASYNC]["state"] = state
+        if RAY in urls:
+            bodies[RAY]["state"] = {key[-1]: part for key, part in state.items()}
+    encode, kind = (encode_msgpack, "msgpack") if name == "cnn" else (encode_json, "json")
+    return {
+        who: Call(f"{url}/{'act' if who == OURS else name}", encode(bodies[who]), f"application/{kind}")
+        for who, url in urls.items()
+        if who != ASYNC or name == "mlp"
+    }
+
+
+def answers(call):
+    with suppress(httpx.HTTPError):
+        return [call.action()]
+
+
+def wrk(call, connections, seconds):
+    """Requests a second, and the median latency in microseconds."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "body").write_bytes(call.body)
+        Path(scratch, "post.lua").write_text(WRK_SCRIPT)
+        output = subprocess.check_output(
+            ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", "post.lua", call.url],
+            cwd=scratch,
+            env={**os.environ, "BODY_FILE": "body", "CONTENT_TYPE": call.content_type},
+        )
+    rate, median, errors = map(float, output.split()[-3:])
+    assert not errors, output.decode()
+    call.action()  # Waits out the server's backlog, which would slow the next one.
+    return rate, median
+
+
+def compare(name, calls, rounds):
+    actions = {who: eventually(lambda call=call: answers(call), 300)[0] for who, call in calls.items()}
+    assert len(set(actions.values())) == 1, actions
+    turns = [
+        {who: (wrk(call, 64, 2)[0], wrk(call, 1, 1)[1]) for who, call in calls.items()} for _ in range(rounds)
+    ]
+    for who in calls:
+        rate, latency = map(statistics.median, zip(*(turn[who] for turn in turns), strict=True))
+        ratio = statistics.median(turn[OURS][0] / turn[who][0] for turn in turns)
+        target = TARGETS.get(who) if name == "mlp" else None
+        verdict = f"{target}, {'met' if ratio >= target else 'missed'}" if target else ""
+        print(f"| {name} | {who} | {rate:,.0f} | {ratio:.1f} | {verdict} | {latency:,.0f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-ray", action="store_true", help="Leave Ray Serve out.")
+    options = parser.parse_args()
+    if not shutil.which("wrk"):
+        sys.exit("This benchmark needs wrk: apt-get install wrk, or brew install wrk.")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        artifacts = {name: models.artifact(name, folder) for name in options.models}
+        plain = stack.enter_context(peer("fastapi", folder))
+        urls = {OURS: stack.enter_context(serving(folder, "--device", "cpu")).url, FASTAPI: plain}
+        urls[ASYNC] = f"{plain}/async"
+        if not options.no_ray:
+            urls[RAY] = stack.enter_context(peer("ray", folder))
+        print(
+            "| model | server | requests/s, 64 connections | rlexport's ratio | target | median µs, 1 connection |"
+        )
+        print("|" + " --- |" * 6)
+        for name, artifact in artifacts.items():
+            compare(name, calls_for(name, artifact, urls), options.rounds)
+
+
+if __name__ == "__main__":
+    main()
