@@ -38,10 +38,10 @@ def load(
     if not isinstance(artifact, str | os.PathLike):
         raise Error("bad-argument", f"Expected an artifact's path or URL, but got {brief(artifact)}.")
     options = EngineOptions(engine, device, threads, precision, gpu_memory)
-    return LocalPolicy(_read(artifact, policy), options)
+    return LocalPolicy(fetch_bundle(artifact, policy), options)
 
 
-def _read(artifact: str | os.PathLike[str], policy: str | None) -> Bundle:
+def fetch_bundle(artifact: str | os.PathLike[str], policy: str | None) -> Bundle:
     if os.path.isdir(artifact):  # Spares the usual case the imports that fetching takes.
         return read_bundle(Path(artifact), policy)
     from rlexport.formats.sources import fetched
