@@ -10,8 +10,6 @@ from rlexport.cli.terminal import command_line, print_json, print_rows, print_ta
 if TYPE_CHECKING:
     from rlexport.exporter.reading.locate import Found
 
-_RETURNS = ("env_runners/episode_return_mean", "env_runners/episode_reward_mean", "episode_reward_mean")
-
 
 def inspect(
     path: Annotated[str, Argument(help="An artifact, a checkpoint, a trial or an experiment.")],
@@ -76,6 +74,7 @@ def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
 
 
 def _show_experiment(given: str, root: Path, found: "list[Found]", metric: str | None, as_json: bool) -> None:
+    from rlexport.exporter.reading.locate import RETURNS
     from rlexport.formats.errors import Error, brief, listing
 
     recorded = sorted({name for item in found for name in item.metrics})
@@ -83,7 +82,7 @@ def _show_experiment(given: str, root: Path, found: "list[Found]", metric: str |
         raise Error(
             "not-found", f"No checkpoint has the metric {brief(metric)}. There are {listing(recorded, 20)}."
         )
-    metric = metric or next((name for name in _RETURNS if name in recorded), None)
+    metric = metric or next((name for name in RETURNS if name in recorded), None)
     places = [item.path.resolve().relative_to(root.resolve()).as_posix() for item in found]
     if as_json:
         checkpoints = [

@@ -47,7 +47,7 @@ _BY_CONFIG = {
     "kl_target": "PPO",
     "vtrace": "IMPALA",
     "beta": "MARWIL",
-    "use_gae": "A2C",
+    "vf_loss_coeff": "A2C",
     "target_network_update_freq": "SimpleQ",
 }
 _BY_TENSOR = {

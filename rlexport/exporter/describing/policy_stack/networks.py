@@ -18,6 +18,9 @@ from rlexport.exporter.describing.weights import Weights
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Box, Space, leaves
 
+# A flat vector holds whatever the loss touched, in an order that is known only for these.
+_KNOWN_WHEN_FLAT = ("PPO", "PG", "A2C", "A3C", "DQN", "APEX", "ES", "ARS")
+
 
 def _policy_gradient(model: Model, inputs: ModelInput, space: Space) -> Network:
     output = build_model(model, inputs, space, ActionRule().width(space))
@@ -62,7 +65,7 @@ def policy_network(context: Context, weights: Weights, inputs: ModelInput, space
     algorithm = context.settings.algorithm
     if FAMILIES[algorithm] not in _NETWORKS:
         raise Error("unsupported", f"{algorithm} is not supported in a Policy checkpoint.")
-    if isinstance(context.stored.weights, np.ndarray) and FAMILIES[algorithm] in ("simple-q", "sac", "ddpg"):
+    if isinstance(context.stored.weights, np.ndarray) and algorithm not in _KNOWN_WHEN_FLAT:
         raise Error(
             "unsupported", f"{algorithm} is not supported in the flat weight vectors of Ray before 0.7.7."
         )

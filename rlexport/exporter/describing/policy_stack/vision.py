@@ -14,11 +14,12 @@ def vision(model: Model, image: Node, outputs: int | None) -> Output:
     stated = model.get("conv_filters", traceless=True)
     filters = conv_filters(settings, f"{model.section}.conv_filters", stated, image.shape[1:])
     filters[-1] = replace(filters[-1], padded=False)
-    fixed = is_torch and not settings.rule("torch_vision_is_configurable")
-    function = "relu" if fixed else model.activation("conv_activation")
+    always_relu = is_torch and not settings.rule("torch_vision_has_activation")
+    function = "relu" if always_relu else model.activation("conv_activation")
     post = model.sizes("post_fcnet_hiddens")
     post_function = model.activation("post_fcnet_activation") if post else "linear"
-    activated_end = bool(outputs) and not fixed and model.flag("no_final_linear", traceless=not is_torch)
+    activated_end = bool(outputs) and model.flag("no_final_linear", traceless=not is_torch)
+    activated_end = activated_end and (not is_torch or settings.rule("torch_vision_has_no_final_linear"))
 
     start, count = weights.mark(), len(filters)
     names = [f"conv{at + 1}" for at in range(count - 1)] + [
