@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint
+.PHONY: bench soak demo test test-slow lint
 
 demo: $(VENV)/.eval
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,16 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs wrk.
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.acting
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/large_checkpoints.py
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak
 
 # Installs the extra that the stamp is named after.
 $(VENV)/.%: pyproject.toml
