@@ -7,7 +7,7 @@ import numpy as np
 
 from rlexport.exporter.building.actions import ActionRule, raw_action
 from rlexport.exporter.building.layers import scalar
-from rlexport.exporter.building.nodes import Node, cast, reshape
+from rlexport.exporter.building.nodes import Node, cast, flatten, reshape
 from rlexport.exporter.building.recurrent import previous_reward
 from rlexport.exporter.describing.algorithms import FAMILIES
 from rlexport.exporter.describing.context import Context, Network
@@ -154,7 +154,7 @@ def _model_space(context: Context, features: Features) -> Space:
 
 def _previous_action(context: Context, space: Space) -> Any:
     """As the sampler has it: raw, and flat if the space is nested."""
-    flat = previous_actions(space, 1, one_hot=False)
+    flat = flatten(previous_actions(space, 1, one_hot=False))
     if isinstance(space, Dict | Tuple) and not context.settings.flag("_disable_action_flattening", False):
         return flat
     parts, start = {}, 0

@@ -89,7 +89,7 @@ def read_config(path: str) -> tuple[str, Any]:
 
 def code_in(config: Any, defined: set[str]) -> list[str]:
     """What in the config would run code, but for the names that the user's own code has `defined`."""
-    found = []
+    found: list[str] = []
     for item in _objects(config):
         kind, settings, module = str(item.get("class_name")), _settings(item), item.get("module")
         name = str(item.get("config")) if kind == "function" else kind

@@ -22,7 +22,7 @@ def main(request: Request) -> dict[str, Any]:
     framework = request["framework"]
     if framework != "torch":
         import_tensorflow(legacy=True)
-    module, request["name"] = import_code(request["code"])
+    module, request["name"] = import_code(request["code"], needs_tensorflow=framework != "torch")
     factory = plain.find_factory(request, module)
     if factory:
         build = partial(plain.build, factory, request, module)

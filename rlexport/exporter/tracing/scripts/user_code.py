@@ -16,13 +16,13 @@ from typing import Any
 from ..exchange import Refusal
 
 
-def import_code(code: str) -> tuple[ModuleType, str | None]:
+def import_code(code: str, *, needs_tensorflow: bool = True) -> tuple[ModuleType, str | None]:
     """The module of `FILE[:Name]` or `MODULE[:Name]`, and that name."""
     source, colon, name = code.rpartition(":")
     if not (colon and name.isidentifier()):
         source, name = code, ""
     sys.path.append(os.getcwd())
-    _forbid_cluster()
+    _guard_ray({} if needs_tensorflow else {"RLLIB_TEST_NO_TF_IMPORT": "1"})
     path = Path(source).expanduser()
     if path.is_file() and path.suffix == ".py":
         module = _import_file(path.resolve())
@@ -107,19 +107,29 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _forbid_cluster() -> None:
-    """Disarm `ray.init` as soon as something imports Ray. Code that needs no Ray doesn't pay for it."""
+def _guard_ray(environment: dict[str, str]) -> None:
+    """Disarm `ray.init` as soon as something imports Ray. Code that needs no Ray doesn't pay for it.
+
+    `environment` holds only while Ray's modules import, so the user's own `try_import_tf` still works.
+    """
     plain_import = builtins.__import__
 
     def guarded_import(name: str, *arguments: Any, **options: Any) -> Any:
-        module = plain_import(name, *arguments, **options)
-        if name.partition(".")[0] == "ray":
-            for owner in ("ray", "ray.worker", "ray._private.worker"):
-                if "init" in getattr(sys.modules.get(owner), "__dict__", ()):
-                    vars(sys.modules[owner])["init"] = _refuse_cluster
+        if name.partition(".")[0] != "ray":
+            return plain_import(name, *arguments, **options)
+        added = {key: value for key, value in environment.items() if key not in os.environ}
+        os.environ.update(added)
+        try:
+            module = plain_import(name, *arguments, **options)
+        finally:
+            for key in added:
+                os.environ.pop(key, None)
+        for owner in ("ray", "ray.worker", "ray._private.worker"):
+            if "init" in getattr(sys.modules.get(owner), "__dict__", ()):
+                vars(sys.modules[owner])["init"] = _refuse_cluster
         return module
 
-    builtins.__import__ = guarded_import  # type: ignore[assignment]
+    builtins.__import__ = guarded_import
 
 
 def _refuse_cluster(*_: Any, **__: Any) -> None:

@@ -1,0 +1,76 @@
+"""Custom RLlib models give the answers that RLlib's sampler gave."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlexport
+from tests.cases import CASES, Case, all_cases, run_cli
+
+pytestmark = pytest.mark.slow
+# make_cases.py has more, for other releases too.
+TRAINED = [
+    "torch-PPO-mask",
+    "torch-PPO-cnn",
+    "torch-PPO-gru",
+    "torch-PPO-wrapped",
+    "torch-PPO-distribution",
+    "tf-PPO-lstm",
+    "module-PPO-DoublingCatalog",
+    "module-PPO-ActionMaskingTorchRLModule",
+    "module-DQN-DoublingQCatalog",
+]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    environment = {
+        "PYTHONPATH": str(CASES.with_name("make")),
+        "HOME": str(folder),
+        "TF_USE_LEGACY_KERAS": "1",
+    }
+    command = [sys.executable, Path(__file__).with_name("make_cases.py"), *TRAINED]
+    done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return folder / "cases"
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in all_cases() if "code" in case.facts], ids=lambda case: case.name
+)
+def test_fixtures(case, tmp_path):
+    case.assert_matches(rlexport.load(case.convert(tmp_path / "out")))
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_newly_trained(name, trained, tmp_path):
+    case = Case(str(trained / name))
+    with pytest.raises(rlexport.Error) as caught:
+        case.convert(tmp_path / "out", code=None)
+    assert caught.value.code == "needs-code"
+    policy = rlexport.load(case.convert(tmp_path / "out"))
+    case.assert_matches(policy)
+    if name == "torch-PPO-distribution":
+        with pytest.raises(rlexport.Error, match="custom"):
+            policy.episode(explore=True)
+
+
+def test_another_ray_is_an_assumption(tmp_path):
+    case = Case("2.9.3-ppo-torch-custom-action-mask")
+    done = run_cli(
+        "convert",
+        case.checkpoint,
+        "-o",
+        tmp_path / "out",
+        "--code",
+        case.folder / "model.py:MaskedModel",
+        "--python",
+        sys.executable,
+        "--strict",
+    )
+    assert done.returncode == 1
+    assert "trained under Ray 2.9.3" in done.stderr
