@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import tempfile
-import time
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ import torch
 import rlexport
 from benchmarks import models
 from rlexport.runtime.cpus import usable_cpus
+from rlexport.runtime.timing import sample_batch, step_call, time_calls
 
 BATCH = 1024
 TARGETS = {1: 12, BATCH: 3}
@@ -34,40 +34,12 @@ def rllib_call(module, observations):
     return call
 
 
-def our_call(policy, observations):
-    if len(observations) == 1:
-        act, observation = (policy.episode() if policy.stateful else policy).act, observations[0]
-        return lambda: act(observation)
-    if not policy.stateful:
-        return lambda: policy.act_batch(observations)
-    # `act_batch` takes no state. This is what the server runs for a batch of episodes.
-    runner = policy._runner
-    state = [np.repeat(part[None], len(observations), axis=0) for part in runner.initial_state.arrays]
-
-    def call():
-        nonlocal state
-        outputs = runner.run_batch([*runner.observations.read_batch(observations), *state], False, False)
-        state = outputs.state
-        return runner.actions(outputs)
-
-    return call
-
-
-def seconds_per_call(call, seconds):
-    times, end = [], time.perf_counter() + seconds
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
 def compare(theirs, ours, rounds):
     """Each side's median time. They take turns, so that a busy moment hits both."""
     # Untrained logits lie so close that rounding may flip an action.
     agreement = np.mean(theirs() == np.asarray(ours()))
     assert agreement > 0.99, f"only {agreement:.0%} of the actions agree"
-    turns = [(seconds_per_call(theirs, 0.2), seconds_per_call(ours, 0.2)) for _ in range(rounds)]
+    turns = [[statistics.median(time_calls(call, 0.2)) for call in (theirs, ours)] for _ in range(rounds)]
     return [statistics.median(side) for side in zip(*turns, strict=True)]
 
 
@@ -84,11 +56,8 @@ def main():
             policy = rlexport.load(models.artifact(name, folder))
         module = models.rllib_module(name)
         for rows, target in TARGETS.items():
-            shape = (rows, *policy.observation_space.shape)
-            observations = np.random.default_rng(0).uniform(-0.2, 0.2, shape).astype(np.float32)
-            theirs, ours = compare(
-                rllib_call(module, observations), our_call(policy, observations), options.rounds
-            )
+            (observations,) = sample_batch(policy, rows)
+            theirs, ours = compare(rllib_call(module, observations), step_call(policy, rows), options.rounds)
             verdict = f"{target}, {'met' if theirs / ours >= target else 'missed'}"
             print(
                 f"| {name} | {rows} | {theirs * 1e6:,.0f} | {ours * 1e6:,.1f} | {theirs / ours:.1f} | {verdict} |"

@@ -30,7 +30,9 @@ def bench(
     batch: Annotated[
         list[int] | None, Option(metavar="N", min=1, help="Repeatable. By default 1, 32 and 1024.")
     ] = None,
-    seconds: Annotated[float, Option(metavar="S", min=0.01, max=3600, help="How long to time each line.")] = 1,
+    seconds: Annotated[
+        float, Option(metavar="S", min=0.01, max=3600, help="How long to time each line.")
+    ] = 1,
     threads: ThreadsOption = None,
     precision: PrecisionOption = "float32",
     gpu_memory: GpuMemoryOption = None,
@@ -68,7 +70,9 @@ def bench(
         print_json({**about, "timings": [item._asdict() for item in timings], "skipped": skipped})
         return
     print(printable(f"Artifact {bundle.spec.id}, policy {bundle.policy_id}, CPU threads: {threads}"))
-    print_table(["engine", "device", "precision", "batch", "median ms", "p99 ms", "actions/s"], map(_cells, timings))
+    print_table(
+        ["engine", "device", "precision", "batch", "median ms", "p99 ms", "actions/s"], map(_cells, timings)
+    )
     for options, error in failures:
         print(printable(f"Skipped {options.engine} on {options.device}: {error}"))
 
@@ -90,7 +94,9 @@ def _check_batches(bundle: "Bundle", batches: list[int] | None) -> list[int]:
     return batches or sorted({min(rows, most) for rows in (1, 32, 1024)})
 
 
-def _time_apart(bundle: "Bundle", options: "EngineOptions", batches: list[int], seconds: float) -> "list[Timing]":
+def _time_apart(
+    bundle: "Bundle", options: "EngineOptions", batches: list[int], seconds: float
+) -> "list[Timing]":
     """In a process of its own: a framework's threads and GPU memory would weigh on the next one."""
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
@@ -101,7 +107,9 @@ def _time_apart(bundle: "Bundle", options: "EngineOptions", batches: list[int], 
         try:
             return pool.submit(time_policy, bundle, options, batches, seconds).result()
         except BrokenProcessPool as error:
-            raise Error("io", "The measuring process died. If memory ran out, try a smaller --batch.") from error
+            raise Error(
+                "io", "The measuring process died. If memory ran out, try a smaller --batch."
+            ) from error
 
 
 def _cells(item: "Timing") -> list[str]:

@@ -26,7 +26,9 @@ class Timing(NamedTuple):
     actions_per_second: float
 
 
-def time_policy(bundle: Bundle, options: EngineOptions, batches: Sequence[int], seconds: float) -> list[Timing]:
+def time_policy(
+    bundle: Bundle, options: EngineOptions, batches: Sequence[int], seconds: float
+) -> list[Timing]:
     policy = LocalPolicy(bundle, options)
     timings = []
     for rows in batches:
@@ -58,7 +60,10 @@ def step_call(policy: LocalPolicy, rows: int) -> Callable[[], object]:
     """One step of as many environments."""
     runner, columns = policy._runner, sample_batch(policy, rows)
     if rows == 1:
-        obs, episode = nest(runner.spec.observation_space, (column[0] for column in columns)), policy.episode()
+        obs, episode = (
+            nest(runner.spec.observation_space, (column[0] for column in columns)),
+            policy.episode(),
+        )
         return (lambda: episode.act(obs, 0.0)) if policy.stateful else (lambda: policy.act(obs))
     batch = nest(runner.spec.observation_space, iter(columns))
     if not policy.stateful:

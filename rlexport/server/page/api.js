@@ -1,5 +1,7 @@
 // Calling the server. A browser that was given the API key sends it along by itself.
 
+import { spacedJson } from "./dom.js";
+
 // Relative to the page, so that it works under a proxy's prefix, and without any password in its address.
 const address = (path) => new URL(path, location.origin + location.pathname);
 
@@ -23,7 +25,7 @@ export const act = (body) =>
 export function curlCommand(body, needsKey) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   // Escaped, a name can't hide part of the command or send a control character to the terminal.
-  const json = JSON.stringify(body).replaceAll(/[^ -~]/g, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  const json = spacedJson(body).replaceAll(/[^ -~]/g, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
   const key = needsKey ? ' -H "Authorization: Bearer $RLEXPORT_API_KEY"' : "";
   const data = json.length > LONGEST_ARGUMENT ? `@- <<'JSON'\n${json}\nJSON` : quote(json);
   return `curl ${quote(address("act").href)} -H 'Content-Type: application/json'${key} \\\n  -d ${data}`;

@@ -1,6 +1,6 @@
 // An action, and what lay behind it as bars.
 
-import { element, quiet, short, toNumber } from "./dom.js";
+import { element, quiet, scale, short, spacedJson, toNumber } from "./dom.js";
 import { boundsOf, flat, indexText, isBounded, isFloat, partAt, sizeOf, sortedLeaves } from "./spaces.js";
 
 const MOST_BARS = 256;
@@ -8,7 +8,7 @@ const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const largest = (numbers) => numbers.reduce((most, number) => Math.max(most, number), -Infinity);
 
 export function decisionNodes(policy, reply) {
-  const text = JSON.stringify(reply.action, (_, item) => short(item)).replaceAll(/([,:])(?=[-\d"[{])/g, "$1 ");
+  const text = spacedJson(reply.action, (_, item) => short(item));
   const numbers = [["Value estimate", reply.value], ["Log-probability", reply.logp]]
     .filter(([, number]) => number !== null)
     .map(([label, number]) => element("p", {}, quiet(label), element("output", {}, short(number))));
@@ -67,12 +67,12 @@ function scoreRows(scores, pick) {
 function boxSection(leaf, name, values, inputs) {
   const reach = largest([1, ...values.map(Math.abs)]);
   const rows = values.map((value, at) => {
-    const [low, high] = isBounded(boundsOf(leaf, at)) ? boundsOf(leaf, at) : [-reach, reach];
-    const place = (end) => Math.min(1, Math.max(0, (end - low) / (high - low || 1)));
-    const spread = inputs.length > values.length && short(Math.exp(inputs[values.length + at]));
-    const bounds = isBounded(boundsOf(leaf, at)) ? `From ${short(low)} to ${short(high)}.` : "Unbounded.";
-    const note = spread === false ? bounds : `${bounds} Before scaling: ${short(inputs[at])} ± ${spread}`;
-    return { label: indexText(leaf, at), from: place(0), to: place(value), text: short(value), chosen: true, note };
+    const bounds = boundsOf(leaf, at);
+    const [low, high] = isBounded(bounds) ? bounds : [-reach, reach];
+    const place = Math.min(1, Math.max(0, (value - low) / (high - low || 1)));
+    const logStd = inputs[values.length + at];
+    const note = logStd !== undefined && `Gaussian before scaling: ${short(inputs[at])} ± ${short(Math.exp(logStd))}`;
+    return { label: indexText(leaf, at), from: place, to: place, text: short(value), chosen: true, bounds, note };
   });
   return section(name, "Continuous", rows);
 }
@@ -86,10 +86,12 @@ function section(name, kind, rows) {
   ];
 }
 
-function bar({ label, from, to, text, chosen, note }) {
+function bar({ label, from, to, text, chosen, bounds, note }) {
   const fill = element("span");
-  Object.assign(fill.style, { left: `min(${Math.min(from, to) * 100}%, 100% - 2px)`, width: `${Math.abs(to - from) * 100}%` });
-  const cells = [element("span", { className: "label" }, label), element("div", { className: "track" }, fill)];
+  fill.style.setProperty("--start", `${Math.min(from, to) * 100}%`);
+  fill.style.width = `${Math.abs(to - from) * 100}%`;
+  const track = element("div", { className: "track" }, fill);
+  const cells = [element("span", { className: "label" }, label), bounds ? scale(track, ...bounds) : track];
   const row = element("div", { className: chosen ? "row chosen" : "row" }, ...cells, element("output", {}, text));
   return [row, note && element("p", { className: "quiet note" }, note)];
 }

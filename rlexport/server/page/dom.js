@@ -10,6 +10,12 @@ export function element(tag, properties = {}, ...children) {
 
 export const quiet = (text) => element("span", { className: "quiet" }, text);
 
+/** A slider or a track between its bounds. */
+export function scale(node, low, high) {
+  const end = (bound) => (Math.abs(bound) > 1e38 ? (bound < 0 ? "-∞" : "∞") : Number(bound.toPrecision(3)));
+  return element("div", { className: "scale" }, quiet(end(low)), node, quiet(end(high)));
+}
+
 /** Four digits. The server writes what JSON has no number for as "inf", "-inf" and "nan". */
 export function short(value) {
   if (typeof value !== "number" || (Number.isInteger(value) && Math.abs(value) < 1e15)) return value;
@@ -17,3 +23,7 @@ export function short(value) {
 }
 
 export const toNumber = (value) => ({ inf: Infinity, "-inf": -Infinity })[value] ?? Number(value);
+
+/** JSON on one line, with spaces at which it can wrap. */
+export const spacedJson = (value, replacer) =>
+  JSON.stringify(value, replacer, 1).replaceAll(/(,?)\n */g, (_, comma) => comma && ", ");

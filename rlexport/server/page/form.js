@@ -1,10 +1,12 @@
 // The form that an observation space makes.
 
-import { element, quiet, short } from "./dom.js";
+import { element, quiet, scale, short } from "./dom.js";
 import { boundsOf, flat, indexText, isBounded, isFloat, mapLeaves, partAt, reshape, shapeOf, sizeOf } from "./spaces.js";
 
 // A leaf with more numbers than this is edited as JSON.
 const MOST_FIELDS = 24;
+// How far a slider goes to each side where the space has no bounds.
+const REACH = 3;
 
 /** Fill the container, and give a function that reads the observation from it. */
 export function buildForm(container, space, observation) {
@@ -27,21 +29,26 @@ function describe(leaf) {
 
 function numberFields(leaf, name, value) {
   const step = isFloat(leaf) ? "any" : 1;
-  const fields = flat(value).map((number, at) => {
-    const [index, [min, max]] = [indexText(leaf, at), boundsOf(leaf, at)];
+  const inputs = [];
+  const nodes = flat(value).map((number, at) => {
+    const index = indexText(leaf, at);
     const input = element("input", { type: "number", step, value: short(number), ariaLabel: name + index });
-    let range = quiet(`${min > -1e38 ? short(min) : "−∞"} to ${max < 1e38 ? short(max) : "∞"}`);
-    if (isBounded([min, max])) {
-      const title = `${short(min)} to ${short(max)}`;
-      // The number beside it does the same for the keyboard and for screen readers.
-      range = element("input", { type: "range", min, max, step, value: number, title, tabIndex: -1, ariaHidden: true });
-      range.oninput = () => (input.value = short(range.valueAsNumber));
-      input.oninput = () => (range.value = input.value);
-    }
-    return { input, row: element("div", { className: "row" }, element("span", { className: "label" }, index), range, input) };
+    inputs.push(input);
+    const label = element("span", { className: "label" }, index);
+    return element("div", { className: "row" }, label, slider(input, boundsOf(leaf, at)), input);
   });
-  const read = () => reshape(fields.map(({ input }) => readNumber(input, input.ariaLabel)), shapeOf(leaf));
-  return { nodes: fields.map(({ row }) => row), read };
+  return { nodes, read: () => reshape(inputs.map((input) => readNumber(input, input.ariaLabel)), shapeOf(leaf)) };
+}
+
+/** The number beside it takes any value, and does the same for the keyboard and for screen readers. */
+function slider(input, [low, high]) {
+  const min = isBounded([low, 0]) ? low : (isBounded([0, high]) ? high : REACH) - 2 * REACH;
+  const max = isBounded([0, high]) ? high : min + 2 * REACH;
+  const { step, value } = input;
+  const range = element("input", { type: "range", min, max, step, value, tabIndex: -1, ariaHidden: true });
+  range.oninput = () => (input.value = short(range.valueAsNumber));
+  input.oninput = () => (range.value = input.value);
+  return scale(range, low, high);
 }
 
 function jsonField(_, name, value) {

@@ -73,7 +73,7 @@ export class Trial {
   request() {
     const body = { ...this.names, observation: this.readObservation() };
     if (this.policy.stateful) body.state = this.state;
-    if (this.policy.usesReward && this.steps) body.reward = readNumber(byId("reward"), "The previous reward");
+    if (this.policy.usesReward && this.steps) body.reward = readNumber(byId("reward"), "The last reward");
     if (byId("explore").checked) body.explore = true;
     body.include = ["dist_inputs", "value", "logp"];
     byId("curl").textContent = curlCommand(body, this.policy.needsKey);
