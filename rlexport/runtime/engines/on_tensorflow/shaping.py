@@ -31,11 +31,11 @@ def swap_last(x: Tensor, axis: int) -> Tensor:
 def pad(x: Tensor, margins: Margins, value: float = 0) -> Tensor:
     """Pad the last axes. A negative margin crops."""
     margins = [(0, 0)] * (x.shape.rank - len(margins)) + margins
-    if any(min(pair) < 0 for pair in margins):
-        x = x[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in margins)]
     if any(max(pair) > 0 for pair in margins):
         widths = [(max(before, 0), max(after, 0)) for before, after in margins]
         x = tf.pad(x, widths, constant_values=x.dtype.as_numpy_dtype(value))
+    if any(min(pair) < 0 for pair in margins):
+        x = x[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in margins)]
     return x
 
 

@@ -4,8 +4,9 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -59,27 +60,37 @@ def tf32(allowed: bool) -> Iterator[None]:
             setattr(owner, name, old)
 
 
-class GraphRecorder:
-    """Captures CUDA graphs that share their scratch memory, and so must run one at a time."""
+class _Recorder:
+    """Captures CUDA graphs into one pool of scratch memory, so they must run one at a time.
+
+    Every policy on a card shares it. cuBLAS keeps one workspace for a stream, and torch may drop that with
+    any graph captured there: only inside a pool that outlives them all does it stay safe for the others.
+    """
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
-        stream, graph = _capture_stream(self._device), torch.cuda.CUDAGraph()
-        # Entered here too, because torch.cuda.graph stays on its stream when a capture fails.
-        with torch.cuda.device(self._device), torch.cuda.stream(stream):
-            torch.cuda.synchronize()
-            for _ in range(2):  # cuBLAS and cuDNN set themselves up for each stream, which can't be captured.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device):
+            work()  # Loading kernels and planning convolutions can't be captured.
+            # The stream is entered twice, because torch.cuda.graph stays on it when a capture fails.
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
                 work()
-            with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
-                work()
-        replay: Callable[[], None] = graph.replay
-        return replay
+        return partial(self._replay, graph)
+
+    def _replay(self, graph: Any) -> None:
+        """A method, so that the recorder lives just as long as its graphs. Its pool ends with the last."""
+        graph.replay()
 
 
-@cache
-def _capture_stream(device: str) -> Any:
-    """One for each card, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+_recorders: WeakValueDictionary[str, _Recorder] = WeakValueDictionary()
+
+
+def recorder(device: str) -> _Recorder:
+    with LOCK:
+        return _recorders.get(device) or _recorders.setdefault(device, _Recorder(device))

@@ -48,7 +48,7 @@ class TorchEngine(Engine):
             with self._working():
                 self._graphs[name] = TorchGraph(program, self.device, shared, _HALVES.get(self.precision))
         if card:
-            self.record_buckets(bundle, cuda.GraphRecorder(self.device))
+            self.record_buckets(bundle, cuda.recorder(self.device))
 
     def record_buckets(self, bundle: Bundle, record: Recorder) -> None:
         """Smallest first, until one fails. Batches that no bucket holds run operator by operator."""

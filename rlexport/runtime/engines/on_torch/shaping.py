@@ -33,7 +33,12 @@ def check_indices(
 def pad(x: Tensor, margins: Margins, value: float = 0) -> Tensor:
     """Pad the last axes. A negative margin crops."""
     flat = [size for pair in reversed(margins) for size in pair]
-    return functional.pad(x, flat, value=value) if any(flat) else x
+    for part in (
+        [max(size, 0) for size in flat],
+        [min(size, 0) for size in flat],
+    ):  # A crop may reach the padding.
+        x = functional.pad(x, part, value=value) if any(part) else x
+    return x
 
 
 def _pad(
