@@ -1,6 +1,7 @@
 """Which policy plays each agent."""
 
 import fnmatch
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,15 +37,14 @@ class Cast:
         return self.policies[agent]
 
     def _spaces(self, agent: str) -> SpacePair | None:
-        # Old multi-agent environments declare one pair even where their agents differ, or name no agents at all.
-        first, *others = self._spec.policies.values()
-        alike = all(not misfits((item.observation_space, item.action_space), first) for item in others)
         if own := self._sketch["spaces"].get(agent):
             return read_pair(own)
-        shared = self._sketch["shared"]
-        if shared and all(agent in half.get("spaces", ()) for half in shared):
-            return read_pair([half["spaces"][agent] for half in shared])
-        return read_pair(shared) if alike else None
+        shared = self._sketch["shared"] or []
+        parts = [_part_of(half, agent) for half in shared]
+        # An old multi-agent environment declares one pair even where its agents differ.
+        first, *others = self._spec.policies.values()
+        alike = not any(misfits((item.observation_space, item.action_space), first) for item in others)
+        return read_pair(parts) if alike or not any(map(operator.is_, parts, shared)) else None
 
     def _choose(self, agent: str, spaces: SpacePair | None) -> str:
         spec, stated = self._spec, self._stated(agent)
@@ -87,3 +87,10 @@ class Cast:
 
 def _matches(agent: str, pattern: str) -> bool:
     return agent == pattern or fnmatch.fnmatchcase(agent, pattern)
+
+
+def _part_of(space: dict[str, Any], agent: str) -> Any:
+    """The agent's member, if the space is a Dict by agent."""
+    members = space.get("spaces")
+    named = {str(key): member for key, member in members.items()} if isinstance(members, Mapping) else {}
+    return named.get(agent, space)

@@ -83,6 +83,8 @@ class TeamGame(Game):
         return self._turn(observations)
 
     def _turn(self, observations: Mapping[Any, Any]) -> dict[str, Any]:
+        if not isinstance(observations, Mapping):
+            raise TypeError("with several agents, observations come in a dict by agent. Is --agent meant?")
         turn = {}
         for agent in sorted(observations, key=str):  # A set's order would differ from process to process.
             if agent not in self._gone:
@@ -96,7 +98,8 @@ class TeamGame(Game):
 def has_agents(env: Any) -> bool:
     core = getattr(env, "unwrapped", env)
     kinds = {kind.__name__ for kind in type(core).__mro__}
-    return bool(kinds & {"MultiAgentEnv", "ParallelEnv"}) or hasattr(core, "possible_agents")
+    signs = ("possible_agents", "get_agent_ids", "observation_spaces")
+    return bool(kinds & {"MultiAgentEnv", "ParallelEnv"}) or any(hasattr(core, sign) for sign in signs)
 
 
 def reset(env: Any, seed: int) -> Any:

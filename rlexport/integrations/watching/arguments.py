@@ -77,6 +77,8 @@ def make_plan(
         else {}
     )
     conversion = {"spaces": spaces, "settings": settings, "agents": exact, "code": code, "strict": strict}
+    if code is not None:
+        conversion["python"] = python  # The model's code and the environment come from one training set-up.
     return Plan(
         _local(experiment),
         _local(output),

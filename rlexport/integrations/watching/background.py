@@ -23,23 +23,25 @@ def watch(experiment: StrPath, output: StrPath, **options: Any) -> "Watch":
     workers, ray, python, engine, device, name, tensorboard, keep, promote, metric, mode, policy, poll, and for
     converting spaces, settings, code and strict.
     """
-    running = Watch(make_plan(experiment, output, **options))
-    running._await_start()
-    return running
+    return Watch(make_plan(experiment, output, **options), wait=True)
 
 
 class Watch:
     """A running watcher. Leaving its `with` block waits for the checkpoints that exist by then."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, wait: bool) -> None:
         levels = logging.root.getEffectiveLevel(), logging.getLogger("rlexport.watch").getEffectiveLevel()
         self._child = Child.running(pack(_serve, plan, *levels), "The watcher")
         self._published: list[Path] = []
         self._failures: dict[str, Error] = {}
         self._error: Error | None = None
         self._started, self._abandoned = threading.Event(), False
-        self._listener = threading.Thread(target=self._listen, name="rlexport-watch", daemon=True)
+        self._listener = threading.Thread(
+            target=self._listen, args=[wait], name="rlexport-watch", daemon=True
+        )
         self._listener.start()
+        if wait and self._started.wait() and self._error:
+            raise self._error
 
     @property
     def published(self) -> list[Path]:
@@ -68,12 +70,7 @@ class Watch:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.stop(None if kind is None or issubclass(kind, Exception) else 0)  # Ctrl-C doesn't wait.
 
-    def _await_start(self) -> None:
-        self._started.wait()
-        if self._error:
-            raise self._error
-
-    def _listen(self) -> None:
+    def _listen(self, awaited: bool) -> None:
         try:
             with closing(self._child):
                 while (message := self._child.receive())[0] != "done":
@@ -84,7 +81,8 @@ class Watch:
         except Error as error:
             if not self._abandoned:
                 self._error = error
-                logging.getLogger("rlexport.watch").error("The watcher has stopped: %s", error)
+                if self._started.is_set() or not awaited:  # Nobody may ask before training ends.
+                    logging.getLogger("rlexport.watch").error("The watcher has stopped: %s", error)
         finally:
             self._started.set()
 
@@ -104,4 +102,3 @@ def _serve(channel: Channel, plan: Plan, log_level: int, own_level: int) -> None
         channel.send("started")
         watcher.run(finish)
     channel.send("done", watcher.failures)
-    threading.Event().wait()  # For `listen`: Python aborts if it ends while a thread reads a stream.

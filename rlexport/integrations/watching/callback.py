@@ -38,9 +38,8 @@ class _Hooks:
         try:
             storage = trial.storage
             kind, path = storage.storage_filesystem.type_name, storage.experiment_fs_path
-            self._watch = Watch(
-                make_plan(path if kind == "local" else f"{kind}://{path}", self._output, **self._options)
-            )
+            experiment = path if kind == "local" else f"{kind}://{path}"
+            self._watch = Watch(make_plan(experiment, self._output, **self._options), wait=False)
         except Exception as error:
             _log.error("The watcher did not start, and training goes on without it: %s", error)
 

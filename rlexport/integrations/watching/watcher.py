@@ -83,9 +83,11 @@ class Watcher:
             score: tuple[str, float] | None = None
             try:
                 score = self._judge.score(figures, candidate.tune)
-            except Error:
+            except Error as error:
                 if self._plan.promote == "best":
                     raise
+                if self._plan.metric:
+                    self._warn_once(str(error))
             finally:
                 self._plot(candidate, figures, score)
             verdict = self._refusal(candidate, score) or self._publish(candidate)
