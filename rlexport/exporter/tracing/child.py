@@ -17,7 +17,6 @@ Python = str | os.PathLike[str] | None
 _QUIET = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "ORT_DISABLE_TELEMETRY": "1",
-    "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONHASHSEED": "0",
     "PYTHONIOENCODING": "utf-8",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -53,7 +53,7 @@ def make(name):
     (framework, algorithm, theme), (observed, acted, model, config) = name.split("-"), CASES[name]
     file = {"torch": "torch_models", "module": "modules"}.get(framework, "tf_models")
     code = importlib.import_module(file)
-    model = {"fcnet_hiddens": [10, 8], **model}
+    model = {"fcnet_hiddens": [10, 8], "max_seq_len": 4, **model}
     if theme == "cnn":
         model["custom_model_config"] = {"activation": code.nn.LeakyReLU}
     known = default_config(algorithm)
@@ -112,7 +112,7 @@ def main(names):
         release.tensorflow().enable_eager_execution()
     # With no workers there is nothing to run on a cluster, but asking for no results would start one.
     ray.get, ray.wait = lambda nothing, **_: list(nothing), lambda *_, **__: ([], [])
-    ray.init = None
+    ray.put, ray.init = lambda value: value, None
     failures = 0
     for name in names:
         try:

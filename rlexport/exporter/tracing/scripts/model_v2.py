@@ -9,6 +9,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, Callable, Dict, Tuple
 
 from ..exchange import Refusal
+from . import nests
 from .configs import merged, revive
 from .gym_spaces import to_gym
 from .subject import Request, Subject
@@ -45,11 +46,13 @@ def build(request: Request, module: ModuleType) -> Subject:
     _require_plain_views(model)
 
     def step(inputs: dict[str, Any]) -> dict[str, Any]:
-        reward = inputs["reward"]
         batch = _Batch(
-            obs=inputs["obs"], prev_actions=inputs["previous_action"], prev_rewards=reward, is_training=False
+            obs=inputs["obs"],
+            prev_actions=inputs["previous_action"],
+            prev_rewards=inputs["reward"],
+            is_training=False,
         )
-        dist_inputs, state = forward(batch, list(inputs["state"]), _ones_like(reward, framework))
+        dist_inputs, state = forward(batch, list(inputs["state"]), _lengths(inputs["obs"], framework))
         action = distribution(dist_inputs, model).deterministic_sample() if distribution else None
         return {"dist_inputs": dist_inputs, "state": state, "action": action}
 
@@ -101,21 +104,25 @@ def _observation_space(request: Request, model_config: dict[str, Any]) -> Any:
     return flat
 
 
-def _ones_like(tensor: Any, framework: str) -> Any:
+def _lengths(observation: Any, framework: str) -> Any:
+    """Each row is a sequence of one step. Counting any other input's rows would make the graph need it."""
+    first = next(iter(nests.flatten(observation).values()))
     library = importlib.import_module("torch" if framework == "torch" else "tensorflow")
-    return library.ones_like(tensor, dtype=library.int32)
+    rows = first.shape[0] if framework == "torch" else library.shape(first)[0]
+    return library.ones([rows], dtype=library.int32)
 
 
 def _require_plain_views(model: Any) -> None:
     """A trajectory view's padding at the start of an episode differs between releases."""
-    for key, view in getattr(model, "view_requirements", {}).items():
-        column = view.data_col or key
-        is_state = column.startswith("state_out") and view.shift in (-1, 0)
-        is_plain = (column, view.shift) in ((key, 0), (_PREVIOUS.get(key), -1))
+    views = getattr(model, "view_requirements", None) or getattr(model, "inference_view_requirements", {})
+    for key, view in views.items():
+        column, shift = view.data_col or key, str(getattr(view, "shift", 0))
+        is_state = column.startswith("state_out") and shift in ("-1", "0")
+        is_plain = shift == "1" or (column, shift) in ((key, "0"), (_PREVIOUS.get(key), "-1"))
         if getattr(view, "used_for_compute_actions", True) and not (is_state or is_plain):
             raise Refusal(
                 "unsupported",
-                f"The model asks for the trajectory view {key!r} ({column} at {view.shift}). Only the observation, "
+                f"The model asks for the trajectory view {key!r} ({column} at {shift}). Only the observation, "
                 "and the previous step's action, reward and state are supported.",
             )
 

@@ -14,6 +14,7 @@ from .user_code import defined_in, descends_from
 
 _RLLIB_BASES = ("ModelV2", "RLModule", "Catalog", "ActionDistribution")
 _NETWORK_BASES = ("Module", "Layer")
+_SPACES = ("observation_space", "action_space")
 
 
 def find_factory(request: Request, module: ModuleType) -> Any:
@@ -27,7 +28,9 @@ def find_factory(request: Request, module: ModuleType) -> Any:
         return None
     else:
         public = [item for item in defined_in(module) if not item.__name__.startswith("_")]
+        known = _arguments(request, module)
         functions = [item for item in public if inspect.isfunction(item) and item.__name__ != "main"]
+        functions = [item for item in functions if not _missing(item, known)]
         candidates = functions or [item for item in public if descends_from(item, *_NETWORK_BASES)]
     if len(candidates) != 1:
         names = ", ".join(item.__name__ for item in candidates) or "no model and no function"
@@ -38,6 +41,12 @@ def find_factory(request: Request, module: ModuleType) -> Any:
         raise Refusal(
             "needs-code", "The policies have different models. Convert each by itself, with --policy."
         )
+    if "model.custom_action_dist" in request["custom"]:
+        raise Refusal(
+            "needs-code",
+            f"A plain network lacks the action distribution {request['custom']['model.custom_action_dist']!r}. "
+            "Give the RLlib classes that were trained.",
+        )
     return candidates[0]
 
 
@@ -47,28 +56,38 @@ def _has_rllib_classes(module: ModuleType) -> bool:
     return "ModelCatalog" in vars(module) or any(descends_from(item, *_RLLIB_BASES) for item in items)
 
 
-def make(factory: Any, request: Request, module: ModuleType) -> Any:
-    """Call it with those of its arguments that are known."""
+def _arguments(request: Request, module: ModuleType) -> dict[str, Any]:
+    """What a factory may ask for. The spaces are still plain, since Gymnasium may be absent."""
     config = revive(request["config"]["model"], module)
     options = config.get("custom_model_config") or config.get("custom_options") or {}
-    lazy = {
-        "observation_space": lambda: to_gym(request["observation_space"]),
-        "action_space": lambda: to_gym(request["action_space"]),
+    return {
+        **config,
+        "model_config": config,
+        **options,
+        **{name: request[name] for name in ("num_outputs", *_SPACES)},
     }
-    known = {**config, "model_config": config, "num_outputs": request["num_outputs"], **options}
-    arguments = {}
-    for name, parameter in inspect.signature(factory).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        if name in lazy or name in known:
-            arguments[name] = lazy[name]() if name in lazy else known[name]
-        elif parameter.default is parameter.empty:
-            raise Refusal(
-                "needs-settings",
-                f"{factory.__name__} takes {name}, which the checkpoint does not record. "
-                f"Give it with --set model.custom_model_config.{name}=VALUE.",
-            )
-    model = factory(**arguments)
+
+
+def _missing(factory: Any, known: dict[str, Any]) -> list[str]:
+    return [
+        name
+        for name, item in inspect.signature(factory).parameters.items()
+        if item.default is item.empty
+        and item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)
+        and name not in known
+    ]
+
+
+def make(factory: Any, request: Request, module: ModuleType) -> Any:
+    known = _arguments(request, module)
+    for name in _missing(factory, known):
+        raise Refusal(
+            "needs-settings",
+            f"{factory.__name__} takes {name}, which the checkpoint does not record. "
+            f"Give it with --set model.custom_model_config.{name}=VALUE.",
+        )
+    asked = (name for name in inspect.signature(factory).parameters if name in known)
+    model = factory(**{name: to_gym(known[name]) if name in _SPACES else known[name] for name in asked})
     is_torch = request["framework"] == "torch"
     if not (hasattr(model, "state_dict") if is_torch else hasattr(model, "get_weights")):
         raise Refusal(

@@ -60,9 +60,8 @@ def build(request: Request, module: ModuleType) -> Subject:
         if dist_inputs is None and hasattr(model, "compute_q_values"):
             dist_inputs = model.compute_q_values(batch(inputs))["qf_preds"]
         elif dist_inputs is None:
-            rows = inputs["reward"].shape[0]
             dist_inputs = torch.cat(
-                [item.reshape(rows, -1).float() for item in nests.flatten(action).values()], 1
+                [item.reshape(item.shape[0], -1).float() for item in nests.flatten(action).values()], 1
             )
         return {"dist_inputs": dist_inputs, "action": action, "state": found.get("state_out")}
 

@@ -98,12 +98,16 @@ def _import_file(path: Path) -> ModuleType:
         root, parts = root.parent, [root.name, *parts]
     sys.path.insert(0, str(root))
     sys.path.append(str(path.parent))
-    if all(map(str.isidentifier, parts)) and parts[0] not in sys.modules:
-        return importlib.import_module(".".join(parts))
-    spec = importlib.util.spec_from_file_location("_user_code", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    is_importable = all(map(str.isidentifier, parts)) and parts[0] not in sys.modules
+    name = ".".join(parts) if is_importable else "_user_code"
+    if "." in name:
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(
+        compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module)
+    )  # Leaves no __pycache__.
     return module
 
 
