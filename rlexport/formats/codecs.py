@@ -59,7 +59,7 @@ def check_nesting(value: Any) -> None:
         kinds = set(map(type, level))
         if not kinds.isdisjoint((str, bytes, msgpack.ExtType)):
             text = next(item for item in level if isinstance(item, str | bytes | tuple))
-            raise Error("bad-observation", f"An observation holds only numbers, not the text {brief(text)}.")
+            raise Error("bad-observation", f"Expected only numbers, but found the text {brief(text)}.")
         if kinds.isdisjoint((list, dict)):
             return
         if kinds != {list}:

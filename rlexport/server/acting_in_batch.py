@@ -1,13 +1,11 @@
 """Answering a request with several observations."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from msgspec import UNSET
 
 from rlexport.formats.errors import Error, brief
-from rlexport.formats.spaces import nest
 from rlexport.formats.state import artifact_of
 from rlexport.server.acting import Reply, next_state
 from rlexport.server.messages import ActRequest
@@ -22,7 +20,9 @@ async def act_in_batch(service: Service, request: ActRequest) -> tuple[ServedPol
         raise Error(
             "bad-argument", "`observations` goes with `states` and `rewards`, not with their singular forms."
         )
-    count = _count(request.observations)
+    if not isinstance(request.observations, list | np.ndarray):
+        raise Error("bad-observation", f"`observations` must be a list, not {brief(request.observations)}.")
+    count = len(request.observations)
     check_batch_size(count, service.settings.max_batch)
     for name, column in (("states", request.states), ("rewards", request.rewards)):
         if column is not None and (not isinstance(column, list | np.ndarray) or len(column) != count):
@@ -62,21 +62,24 @@ async def _act_on_rows(policy: ServedPolicy, request: ActRequest, rows: list[int
             "an episode, or the state of its previous reply.",
         )
     wanted = {name: key for name, key in _REPLY_KEYS.items() if name in include}
-    inputs = runner.observations.read_batch(request.observations)
     if not rows:
         return {key: [] for key in ["actions", *["states"] * (request.states is not None), *wanted.values()]}
     states, steps = [], []
-    for row in rows if explore or request.states else ():
-        observation = nest(runner.spec.observation_space, (column[row] for column in inputs))
+    for row in rows if request.states else ():
         token = request.states[row] if request.states else None
         reward = None if request.rewards is None else request.rewards[row]
         try:
             states.append(runner.initial_state if token is None else runner.states.decode(token))
-            steps.append(runner.step_inputs(observation, states[-1], reward, explore, seed, row))
+            steps.append(
+                runner.step_inputs(request.observations[row], states[-1], reward, explore, seed, row)
+            )
         except Error as error:
             raise _in_row(row, error) from None
     if steps:
         inputs = [np.stack(column) for column in zip(*steps, strict=True)]
+    else:
+        inputs = runner.observations.read_batch(request.observations)
+        inputs += [runner.batch_noise(seed, len(rows), 0)] if explore else []
 
     outputs = await policy.run(inputs, explore, "value" in include)
     reply: Reply = {"actions": runner.actions(outputs)}
@@ -88,16 +91,6 @@ async def _act_on_rows(policy: ServedPolicy, request: ActRequest, rows: list[int
         column = getattr(outputs, name)
         reply[key] = [None] * len(rows) if column is None else column
     return reply
-
-
-def _count(observations: Any) -> int:
-    """A Dict space's batch may also be a dict of batches."""
-    column = observations
-    while isinstance(column, Mapping) and column:
-        column = next(iter(column.values()))
-    if not isinstance(column, list | np.ndarray):
-        raise Error("bad-observation", f"`observations` must be a list of them, not {brief(observations)}.")
-    return len(column)
 
 
 def _in_row(row: int, error: Error) -> Error:

@@ -103,4 +103,4 @@ def _children(folder: Path) -> list[Path]:
         return []
     aside = (name[1:].rpartition(".")[0] for name in names if name.startswith("."))
     replaced = [name for name in aside if name and aside_path(folder / name).name in names]
-    return [folder / name for name in sorted({*names, *replaced}) if not name.startswith(".")]
+    return [folder / name for name in sorted({*names, *replaced}) if name.isprintable() and name[0] != "."]

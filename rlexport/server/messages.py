@@ -50,11 +50,11 @@ def read_request(body: bytes | str, binary: bool) -> ActRequest:
             raise Error("bad-argument", "`obs` is short for `observation`. Send only one of them.")
         request.observation = request.obs
     if len(body) > _HARMLESS_BYTES:
-        check_nesting(request.observation if request.observations is UNSET else request.observations)
+        for value in (request.observation, request.observations, request.reward, request.rewards):
+            if isinstance(value, list | dict):
+                check_nesting(value)
     if isinstance(request.seed, float) and request.seed.is_integer():  # Some languages have only floats.
         request.seed = int(request.seed)
-    if isinstance(request.seed, int) and request.seed >= 2**128:
-        raise Error("bad-argument", "seed must be below 2**128.")
     return request
 
 
@@ -79,6 +79,8 @@ def _convert(content: Any) -> ActRequest:
     try:
         return msgspec.convert(content, ActRequest)
     except (msgspec.ValidationError, ValueError) as error:
+        if "`$.include" in str(error):
+            raise Error("bad-argument", "`include` is a list of dist_inputs, value or logp.") from None
         about_state = "`$.state" in str(error)
         problem = brief(str(error).replace("`$.", "`"), 200)[1:-1]
         raise Error("bad-state" if about_state else "bad-argument", f"{problem}.") from None

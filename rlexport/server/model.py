@@ -1,6 +1,8 @@
 """One model: which of its versions answers by default, and which others are in memory."""
 
 import logging
+import math
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,9 @@ log = logging.getLogger("rlexport")
 
 # How many versions stay loaded only because requests named them.
 MAX_REQUESTED = 4
+# These faults may pass with no change to the files, as a full GPU or a disk's hiccup does.
+_MAY_PASS = ("internal", "io", "no-device")
+_RETRY_SECONDS = 30
 
 
 class Stored(NamedTuple):
@@ -27,6 +32,12 @@ class Stored(NamedTuple):
     checksum: str
 
 
+class _Failure(NamedTuple):
+    error: Error
+    stamp: folders.Stamp
+    until: float
+
+
 class Model:
     """One thread at a time changes it. The event loop reads it meanwhile, so lists are replaced, not changed."""
 
@@ -36,7 +47,7 @@ class Model:
         self.stored: list[Stored] = []  # Newest first.
         self._recent: list[ServedVersion] = []  # The default, then those before it.
         self._requested: list[ServedVersion] = []
-        self._failures: dict[Path, tuple[folders.Stamp, Error]] = {}
+        self._failures: dict[Path, _Failure] = {}
 
     @property
     def default(self) -> ServedVersion:
@@ -71,7 +82,7 @@ class Model:
                 break  # Its files are broken or being replaced, and the copy in memory is whole.
         else:
             failure = self._failures.get(versions[pin]) if pin else next(iter(self._failures.values()), None)
-            raise failure[1] if failure else Error("not-found", f"{self.folder} holds no artifact.")
+            raise failure.error if failure else Error("not-found", f"{self.folder} holds no artifact.")
         self.pinned = pin is not None
 
     def load_earlier(self) -> None:
@@ -144,13 +155,20 @@ class Model:
             return ServedVersion(self.name, item.label, item.folder, spec, self._settings, self._metrics)
         except Error as error:
             self._fail(item.folder, before, error)
-            return None
+        except Exception as error:  # One model must not stop the others' reloads.
+            log.exception("Model %s: loading %s failed", self.name, item.folder.name)
+            self._fail(item.folder, before, Error("internal", f"{item.folder} can't be loaded: {error!r}"))
+        return None
 
     def _failed_before(self, folder: Path) -> bool:
-        return folder in self._failures and self._failures[folder][0] == folders.files_stamp(folder)
+        failure = self._failures.get(folder)
+        return bool(
+            failure and time.monotonic() < failure.until and failure.stamp == folders.files_stamp(folder)
+        )
 
     def _fail(self, folder: Path, stamp: folders.Stamp, error: Error) -> None:
+        until = time.monotonic() + (_RETRY_SECONDS if error.code in _MAY_PASS else math.inf)
         # A copy, because the traceback holds the weights.
-        self._failures[folder] = stamp, Error(error.code, error.message)
+        self._failures[folder] = _Failure(Error(error.code, error.message), stamp, until)
         self._metrics.reloads[self.name, "failed"] += 1
         log.error("Model %s: %s is not served (%s): %s", self.name, folder.name, error.code, error)

@@ -16,8 +16,8 @@ log = logging.getLogger("rlexport")
 
 # Seconds that a model outlives its folder, which may be in the middle of `rm -r` and `cp -r`.
 _GRACE = 10.0
-# The least seconds between two looks at the disk, however many requests name unknown things.
-_PAUSE = 0.05
+# Seconds between two looks at the disk, however many requests name unknown things. A slow look adds to it.
+_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 # These are about the machine or the flags, so no other artifact would do better.
 _FATAL = ("bad-argument", "needs-extra", "no-device")
 
@@ -33,7 +33,7 @@ class Repository:
         self._seen: dict[Path, float] = {}
         self._problems: set[str] = set()
         self._lock = asyncio.Lock()
-        self._looked = 0.0
+        self._looked = self._rested = 0.0
         self._start()
 
     async def find(
@@ -44,8 +44,13 @@ class Repository:
         artifact: str | None = None,
     ) -> ServedPolicy:
         known = self._model(model)
-        if known and version is None and artifact in (None, known.default.artifact):
-            return known.default.policy(policy)
+        default = known and known.default
+        if (
+            default
+            and version in (None, default.label, default.artifact)
+            and artifact in (None, default.artifact)
+        ):
+            return default.policy(policy)
         return (await self.find_version(model, version, artifact)).policy(policy)
 
     async def find_version(
@@ -76,9 +81,11 @@ class Repository:
         asked = time.monotonic()
         async with self._lock:
             if self._looked <= asked:
-                await asyncio.sleep(self._looked + _PAUSE - time.monotonic())
+                await asyncio.sleep(self._rested - time.monotonic())
                 self._looked = time.monotonic()
                 await asyncio.to_thread(self._refresh)
+                now = time.monotonic()
+                self._rested = now + min(_PAUSE + 2 * (now - self._looked), _LONGEST_PAUSE)
 
     async def follow(self) -> None:
         """Polling, unlike file events, also works on network disks and through swapped symlinks."""
