@@ -3,17 +3,16 @@
 import argparse
 import statistics
 import tempfile
+import time
 
 import numpy as np
 import torch
 
 import rlexport
 from benchmarks import models
-from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.timing import sample_batch, step_call, time_calls
 
-BATCH = 1024
-TARGETS = {1: 12, BATCH: 3}
+TARGETS = {1: 12, 1024: 3}  # The least ratio, by batch size.
 
 
 def rllib_call(module, observations):
@@ -34,34 +33,42 @@ def rllib_call(module, observations):
     return call
 
 
-def compare(theirs, ours, rounds):
-    """Each side's median time. They take turns, so that a busy moment hits both."""
+def seconds_per_call(call, clock):
+    start = clock()
+    calls = len(time_calls(call, 0.2))
+    return (clock() - start) / calls
+
+
+def compare(theirs, ours, rounds, clock):
+    """Each side's median over the rounds. They take turns, so that a busy moment hits both."""
     # Untrained logits lie so close that rounding may flip an action.
     agreement = np.mean(theirs() == np.asarray(ours()))
     assert agreement > 0.99, f"only {agreement:.0%} of the actions agree"
-    turns = [[statistics.median(time_calls(call, 0.2)) for call in (theirs, ours)] for _ in range(rounds)]
+    turns = [[seconds_per_call(call, clock) for call in (theirs, ours)] for _ in range(rounds)]
     return [statistics.median(side) for side in zip(*turns, strict=True)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--batches", nargs="+", type=int, choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=1, help="for each side; more than 1 needs an idle machine")
     options = parser.parse_args()
-    torch.set_num_threads(usable_cpus())  # As rlexport does. `taskset -c 0` gives both one core.
-    print(f"Cores: {usable_cpus()}\n")
+    torch.set_num_threads(options.threads)
+    # One thread's CPU time is its latency, less what other processes take from it.
+    clock = time.thread_time if options.threads == 1 else time.perf_counter
     print("| model | batch | RLlib, µs | rlexport, µs | ratio | target |\n|" + " --- |" * 6)
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
-            policy = rlexport.load(models.artifact(name, folder))
+            policy = rlexport.load(models.artifact(name, folder), threads=options.threads)
         module = models.rllib_module(name)
-        for rows, target in TARGETS.items():
-            (observations,) = sample_batch(policy, rows)
-            theirs, ours = compare(rllib_call(module, observations), step_call(policy, rows), options.rounds)
-            verdict = f"{target}, {'met' if theirs / ours >= target else 'missed'}"
-            print(
-                f"| {name} | {rows} | {theirs * 1e6:,.0f} | {ours * 1e6:,.1f} | {theirs / ours:.1f} | {verdict} |"
-            )
+        for rows in options.batches:
+            calls = rllib_call(module, *sample_batch(policy, rows)), step_call(policy, rows)
+            theirs, ours = compare(*calls, options.rounds, clock)
+            verdict = f"{TARGETS[rows]}, {'met' if theirs / ours >= TARGETS[rows] else 'missed'}"
+            figures = f"{theirs * 1e6:,.0f} | {ours * 1e6:,.0f} | {theirs / ours:.1f}"
+            print(f"| {name} | {rows} | {figures} | {verdict} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,6 @@ from rlexport.formats.spaces import Array, leaves, nest
 from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.local import LocalPolicy
 
-_LEAST_CALLS = 5
-
 
 class Timing(NamedTuple):
     engine: str
@@ -44,7 +42,7 @@ def time_policy(
 def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
     times: list[float] = []
     end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or len(times) < _LEAST_CALLS:
+    while (start := time.perf_counter()) < end or not times:
         call()
         times.append(time.perf_counter() - start)
     return times

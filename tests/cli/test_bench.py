@@ -16,7 +16,7 @@ def test_json_has_a_timing_for_each_batch_and_says_what_was_skipped(converted, n
     assert [(item["device"], item["batch"]) for item in report["timings"]] == [("cpu", 1), ("cpu", 3)]
     for item in report["timings"]:
         assert 0 < item["median_ms"] <= item["p99_ms"]
-        assert item["calls"] >= 5
+        assert item["calls"] >= 1
         assert item["actions_per_second"] > 0
     assert [(item["device"], item["code"]) for item in report["skipped"]] == [("cuda:99", "no-device")]
 
