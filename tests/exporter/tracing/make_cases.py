@@ -23,7 +23,12 @@ CASES = {
     "torch-PPO-cnn": ("uint8 image", "MultiDiscrete", {"custom_model": "convolutional"}, {}),
     "torch-PPO-gru": ("nested Dict", "Tuple", {"custom_model": "gru"}, FILTERED),
     "torch-PPO-wrapped": ("vector", "Discrete", {"custom_model": "trunk", **LSTM}, {}),
-    "torch-PPO-distribution": ("vector", "bounded Box", {"custom_action_dist": "softened", **LSTM}, {}),
+    "torch-PPO-distribution": (
+        "vector",
+        "bounded Box",
+        {"custom_model": "trunk", "custom_action_dist": "softened", **LSTM},
+        {},
+    ),
     "torch-DQN-trunk": ("Discrete", "Discrete", {"custom_model": "trunk"}, {"hiddens": [9], "num_atoms": 3}),
     "torch-SAC-trunk": ("vector", "bounded Box", {}, SAC_ACTOR),
     "tf-PPO-mask": ("masked", "Discrete", {"custom_model": "masked"}, {}),

@@ -16,7 +16,6 @@ TRAINED = [
     "torch-PPO-mask",
     "torch-PPO-cnn",
     "torch-PPO-gru",
-    "torch-PPO-wrapped",
     "torch-PPO-distribution",
     "tf-PPO-lstm",
     "module-PPO-DoublingCatalog",

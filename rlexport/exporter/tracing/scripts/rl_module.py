@@ -31,10 +31,13 @@ def build(request: Request, module: ModuleType) -> Subject:
     model = _construct(request, module, inference_only=False)
     if set(model.state_dict()) - set(request["weights"]):  # An EnvRunner's copy was saved.
         model = _construct(request, module, inference_only=True)
+    elif set(request["weights"]) - set(model.state_dict()) and hasattr(model, "make_target_networks"):
+        model.make_target_networks()  # As a Learner does.
     initial_state = model.get_initial_state()
     facts: dict[str, Any] = {}
 
     def batch(inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs = nests.apply(lambda item: item, inputs)  # Modules take their batch apart.
         if not nests.flatten(initial_state):
             return {"obs": inputs["obs"]}
         return {

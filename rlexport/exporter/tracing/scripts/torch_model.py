@@ -86,6 +86,12 @@ def _load(model: Any, weights: dict[str, Any]) -> None:
     model.load_state_dict({name: torch.from_numpy(np.array(array)) for name, array in weights.items()})
 
 
+def _broadcast(*tensors: Any) -> tuple[Any, ...]:
+    """Every distribution broadcasts its parameters, with an operator that old exporters lack."""
+    whole = sum(torch.zeros_like(item, dtype=torch.float32) for item in tensors)
+    return tuple(item.expand_as(whole) for item in tensors)
+
+
 def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs: dict[str, Any]) -> bytes:
     """With the tracing exporter: every torch has it, and it puts no paths in the graph."""
     import torch.onnx.utils
@@ -94,6 +100,8 @@ def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.onnx") and "_add_onnxscript_fn" in vars(module):
             vars(module)["_add_onnxscript_fn"] = lambda proto, *_: proto
+    if int(torch.__version__.partition(".")[0]) < 2:
+        torch.broadcast_tensors = _broadcast
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     for opset in _OPSETS:
         file = io.BytesIO()
