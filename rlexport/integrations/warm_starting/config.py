@@ -34,7 +34,7 @@ def warm_start_config(
         config.environment(origin.source.env)
     if plan := connector_plan(origin):
         config.env_runners(env_to_module_connector=build_connectors(plan))
-    return config.training(**_training(origin, networks))
+    return config.training(**fitting_training(origin, networks))
 
 
 def require_family(origin: Origin, name: str) -> None:
@@ -57,7 +57,7 @@ def fitting_scaling(origin: Origin) -> dict[str, bool]:
     return {"normalize_actions": "unsquash" in scaling, "clip_actions": scaling == "clip"}
 
 
-def _training(origin: Origin, networks: Networks) -> dict[str, Any]:
+def fitting_training(origin: Origin, networks: Networks) -> dict[str, Any]:
     if origin.family == "SAC":
         return initial_alpha(origin)
     if origin.family == "PPO":

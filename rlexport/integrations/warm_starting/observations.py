@@ -42,20 +42,17 @@ def build_connectors(plan: list[tuple[str, dict[str, Any]]]) -> Any:
 
 def load_filter(origin: Origin, pipeline: Any, agents: list[Any]) -> None:
     """Put the statistics into a pipeline's filter, for these agents. A lone agent's id is None."""
-    import tree
-
     names = filter_names(origin)
     found = [connector for connector in pipeline.connectors if type(connector).__name__ == FILTER]
     if len(found) != bool(names):
         raise Error(
             "mismatch",
-            f"The artifact has {'a' if names else 'no'} {FILTER}, and the algorithm's connectors have {len(found)}. "
-            "`rlexport.warm_start_config(artifact)` gives the config that fits.",
+            f"The artifact has {'a' if names else 'no'} {FILTER}, and the algorithm's connectors have {len(found)}.",
         )
     for connector in found:
         connector.get_state()  # It makes its filters on first use.
         for agent in agents:
-            parts = tree.flatten(connector._filters[agent].running_stats)
+            parts = import_module("tree").flatten(connector._filters[agent].running_stats)
             for index, statistics in enumerate(parts):
                 name = "filter" if len(parts) == 1 else f"filter.{index}"
                 if name in names and origin.weights[f"{name}.mean"].size == statistics.mean_array.size:

@@ -35,6 +35,11 @@ def copy_parts(algorithm: Any, module_id: str) -> Rehearsal:
 
     spec, state = next(iter(algorithm.learner_group.foreach_learner(describe))).get()
     module = spec.build()
+    if module.is_stateful() or not type(module).__module__.startswith("ray.rllib.algorithms."):
+        raise Error(
+            "unsupported",
+            f"A warm start needs RLlib's default RLModule with no LSTM, not this {type(module).__name__}.",
+        )
     if hasattr(module, "make_target_networks"):
         module.make_target_networks()
     module.set_state(state)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,20 @@ from rlexport.integrations.warm_starting.loading import assign, load_chain
 from rlexport.integrations.warm_starting.networks import Networks
 from rlexport.integrations.warm_starting.origin import Dense, Origin
 
-# A plain MLP's kernels, as the Policy stack's torch and TensorFlow, then early RLModules, name them.
-_MLP_KERNELS = (
-    [rf"{net}\.(?:_hidden_layers\.(\d+)|_logits)\._model\.0\.weight" for net in ("q_net", "twin_q_net")],
-    [rf"(?:.*/)?fc_(?:(\d+)|out)_{copy}/kernel" for copy in (1, 2)],
-    [rf"{net}(?:_encoder\.net\.mlp\.(\d+)|\.net\.mlp\.0)\.weight" for net in ("qf", "qf_twin")],
+# A plain MLP's kernels, as the Policy stack and then the early RLModules name them.
+_TORCH_KERNELS = (
+    *(rf"{net}\.(?:_hidden_layers\.(\d+)|_logits)\._model\.0\.weight" for net in ("q_net", "twin_q_net")),
+    *(rf"{net}(?:_encoder\.net\.mlp\.(\d+)|\.net\.mlp\.0)\.weight" for net in ("qf", "qf_twin")),
 )
 _AFRESH = "The critics start afresh, and will mislead the actor until they have learnt: "
 
 
 def _stored(origin: Origin) -> dict[str, Array]:
-    return {name[6:]: array for name, array in origin.training.items() if name.startswith("rllib/")}
+    return {
+        name.removeprefix("rllib/"): array
+        for name, array in origin.training.items()
+        if name.startswith("rllib/")
+    }
 
 
 def initial_alpha(origin: Origin) -> dict[str, float]:
@@ -75,18 +79,30 @@ def _assumed(module: Any) -> str:
 def _mlp_critics(origin: Origin) -> list[list[Dense]]:
     """Critics that are one MLP over the observation and the action side by side."""
     stored = _stored(origin)
-    for patterns in _MLP_KERNELS:
-        critics = []
-        for pattern in patterns:
-            found = filter(None, (re.fullmatch(pattern, name) for name in stored))
-            names = [match[0] for match in sorted(found, key=lambda match: float(match[1] or "inf"))]
-            layers = [_dense(stored, name) for name in names]
-            # Without a twin, TensorFlow's second copy is the target actor.
-            if len(layers) > 1 and len(layers[-1].weight) == 1:
-                critics.append(layers)
-        if critics:
-            return critics
-    return []
+    kernels = _tensorflow_kernels(stored) or [_in_order(pattern, stored) for pattern in _TORCH_KERNELS]
+    critics = [[_dense(stored, name) for name in names] for names in kernels]
+    return [layers for layers in critics if len(layers) > 1 and len(layers[-1].weight) == 1]
+
+
+def _in_order(pattern: str, names: Iterable[str], missing: float = math.inf) -> list[str]:
+    """The names that match, by the number in the pattern's group."""
+    found = filter(None, (re.fullmatch(pattern, name) for name in names))
+    return [match[0] for match in sorted(found, key=lambda match: float(match[1] or missing))]
+
+
+def _tensorflow_kernels(stored: dict[str, Array]) -> list[list[str]]:
+    """TensorFlow numbers each layer's copies as they are made: critic, twin, then any targets of all three.
+
+    The actor's own is not among them, and it may have more layers than a critic, or fewer.
+    """
+    layers = [*map(str, range(1, len(stored))), "out"]
+    copies = [_in_order(rf"(?:.*/)?fc_{layer}(?:_(\d+))?/kernel", stored, 0) for layer in layers]
+    critics, has_targets = {1: (1, False), 2: (2, False), 3: (1, True), 5: (2, True)}.get(
+        len(copies[-1]), (0, False)
+    )
+    return [
+        [names[at] for names in copies if len(names) >= critics * (1 + has_targets)] for at in range(critics)
+    ]
 
 
 def _dense(stored: dict[str, Array], name: str) -> Dense:

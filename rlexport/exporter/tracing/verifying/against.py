@@ -70,7 +70,7 @@ def verify_against(
         request,
         python=python,
         purpose=f"Asking the installed RLlib{wanted}",
-        environment={"TF_USE_LEGACY_KERAS": "1"} if python is None else None,
+        environment=_environment(spec, python),
     )
     comparisons = {
         name: compare(
@@ -83,6 +83,13 @@ def verify_against(
     }
     notes = dict.fromkeys(_notes(spec, list(policies), checkpoint, result))
     return Verdict(result["ray_version"], comparisons, list(notes))
+
+
+def _environment(spec: Spec, python: Python) -> dict[str, str]:
+    if spec.source.framework == "torch":
+        # TensorFlow's import would take longer than all the rest. Early RLModules lie in torch's pickles.
+        return {"RLLIB_TEST_NO_TF_IMPORT": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    return {"TF_USE_LEGACY_KERAS": "1"} if python is None else {}  # Ours has Keras 3, which RLlib can't use.
 
 
 def _episodes(

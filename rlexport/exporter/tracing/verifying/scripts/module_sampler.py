@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .release import DEFAULT_ID, algorithm_class, as_dict, lookup, replace, with_settings
-from .replay import Script, Solo, Team
+from .replay import Script, Solo, Team, registered
 from .unpickling import Loader
 
 _CONSTRUCTOR = "class_and_ctor_args"
@@ -89,7 +89,7 @@ def _solo_runner(
     config: Any, script: Script, request: dict[str, Any], modules: dict[str, Any], is_whole: bool
 ) -> Any:
     [(name, module)] = modules.items()
-    config.env = lambda *_, **__: Solo(script, request["spaces"][name])
+    config.env = registered(Solo, script, request["spaces"][name])
     if not is_whole:
         config.rl_module(rl_module_spec=lookup("core.rl_module.rl_module:RLModuleSpec").from_module(module))
     runner = (config.env_runner_cls or lookup("env.single_agent_env_runner:SingleAgentEnvRunner"))(
@@ -115,7 +115,7 @@ def _team_runner(
     served = {agent: _modules_of(config, agent) for agent in spaces}
     for episode in script.episodes:
         episode["agent"], episode["module"] = _cast(episode["policy"], request, spaces, served)
-    config.env = lambda *_, **__: Team(script, spaces)
+    config.env = registered(Team, script, spaces)
     runner = lookup("env.multi_agent_env_runner:MultiAgentEnvRunner")(config=config)
     vars(runner.config)["policy_mapping_fn"] = lambda *_, **__: script.episode["module"]
     for name, module in modules.items():

@@ -9,13 +9,10 @@ import tempfile
 from types import SimpleNamespace
 from typing import Any
 
-from ray.tune.registry import register_env
-
 from .policy_files import Saved
 from .release import DEFAULT_ID, RELEASE, defaults, lookup, replace, with_settings
-from .replay import Script, Solo, Team
+from .replay import Script, Solo, Team, registered
 
-_ENV = "rlexport-replay"
 _NO_MORE = ("num_workers", "num_env_runners", "num_gpus", "num_gpus_per_worker", "num_gpus_per_env_runner")
 # None of these changes an action. A release gets those that it knows.
 _ALONE = {
@@ -28,13 +25,11 @@ _ALONE = {
     "policy_map_capacity": 2**20,  # Past it, policies go to the object store.
     "input": "sampler",
     "input_evaluation": [],
-    "rollout_fragment_length": 1000,
-    "train_batch_size": 1000,
 }
 # These belong to the training run: its data, its callbacks, its evaluation.
 _LEFT_OUT = (
     "callbacks", "env_config", "input_config", "logger_config", "off_policy_estimation_methods", "_is_frozen",
-    "replay_buffer_config", "sample_collector", "sgd_minibatch_size", "minibatch_size", "num_rollout_workers",
+    "replay_buffer_config", "sample_collector", "num_rollout_workers",
     "policy_mapping_fn", "policies_to_train", "policy_map_cache", "env_task_fn", "custom_eval_function",
 )  # fmt: skip
 
@@ -53,6 +48,8 @@ def build_worker(algorithm: Any, saved: Saved, script: Script, request: dict[str
         raise _Built
 
     replace(kind, "__init__", construct_and_stop)
+    group = lookup("env.env_runner_group:EnvRunnerGroup", "evaluation.worker_set:WorkerSet")
+    replace(group, "add_workers", lambda *_, **__: None)  # Even adding none waits on the cluster.
     _construct(algorithm, _config(algorithm, saved, script, request))
     return built[0]
 
@@ -87,16 +84,16 @@ def _config(algorithm: Any, saved: Saved, script: Script, request: dict[str, Any
     }
     config.update({key: value for key, value in _ALONE.items() if known.get(key, -1) != -1})
     if list(saved.states) == [DEFAULT_ID] and not _overrides(saved, DEFAULT_ID):
-        register_env(_ENV, lambda _: Solo(script, spaces[DEFAULT_ID]))
+        config["env"] = registered(Solo, script, spaces[DEFAULT_ID])
         config.pop("multiagent", None)
         config.pop("policies", None)
     else:
         agents = {episode["agent"]: spaces[episode["policy"]] for episode in script.episodes}
-        register_env(_ENV, lambda _: Team(script, agents))
+        config["env"] = registered(Team, script, agents)
         team = {"policies": _policies(saved, spaces), "policy_mapping_fn": lambda agent, *_, **__: agent}
         # From 2.2 on, both places count.
         config.update({key: value for key, value in team.items() if key in known}, multiagent=team)
-    return {**config, "env": _ENV}
+    return config
 
 
 def _configured(saved: Saved) -> dict[Any, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from typing import Any
 from unittest import mock
 
@@ -45,13 +46,16 @@ def stay_local() -> None:
         with contextlib.suppress(ImportError):
             replace(importlib.import_module(name), "get_node_ip_address", lambda *_, **__: "127.0.0.1")
     replace(ray, "get_gpu_ids", list)
+    replace(ray, "put", lambda value: value)  # The config, for remote workers, of which there are none.
     replace(ray, "init", refuse)
 
 
 def algorithm_class(stored: Any, names: list[str]) -> Any:
     """RLlib's own class behind the stored one, or else the first name that it knows."""
     for base in getattr(stored, "__mro__", ()):
-        if base.__module__.startswith("ray.rllib.") and base.__name__ not in ("Algorithm", "Trainer"):
+        # Tune's subclass has the name of its base.
+        is_own = getattr(sys.modules.get(base.__module__), base.__name__, None) is base
+        if is_own and base.__module__.startswith("ray.rllib.") and base.__name__ != "Algorithm":
             return base
     known = lookup("algorithms.registry:ALGORITHMS", "agents.registry:ALGORITHMS")
     for name in filter(known.__contains__, names):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.tune.registry import register_env
 
 from .release import RELEASE, gym
 
@@ -76,6 +77,12 @@ def _ordered(value: Any) -> Any:
     if isinstance(value, dict):
         return OrderedDict((key, _ordered(item)) for key, item in value.items())
     return tuple(map(_ordered, value)) if isinstance(value, tuple) else value
+
+
+def registered(kind: type, script: Script, spaces: Any) -> str:
+    """The name under which RLlib finds such an environment."""
+    register_env("rlexport-replay", lambda _: kind(script, spaces))
+    return "rlexport-replay"
 
 
 class Solo(gym.Env):  # type: ignore[misc]

@@ -1,0 +1,113 @@
+import hashlib
+import os
+import shutil
+
+import pytest
+import safetensors.numpy
+
+import rlexport
+from rlexport.exporter.tracing.verifying.comparison import compare
+from rlexport.formats.artifact import read_spec
+from rlexport.formats.spec import File, encode_spec
+from tests.cases import CARTPOLE, Case, run_cli
+
+
+def verify_against(artifact, name, *arguments):
+    return run_cli(
+        "verify", os.fspath(artifact), "--against", Case(name).checkpoint, "--episodes", 2, *arguments
+    )
+
+
+def test_it_names_every_engine(cartpole):
+    done = run_cli("verify", cartpole.path)
+    assert done.returncode == 0, done.stderr
+    rows = {line.split()[1]: line for line in done.stdout.splitlines() if " cpu " in line}
+    assert rows.keys() == {"onnxruntime", "torch", "tensorflow"}
+    assert "passed" in rows["onnxruntime"]
+    assert all("passed" in row or "not installed" in row for row in rows.values())
+    assert "Only --against" in done.stdout
+
+
+def test_a_changed_file_fails(cartpole, tmp_path):
+    file = shutil.copytree(cartpole, tmp_path / "copy") / "default_policy" / "weights.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    done = run_cli("verify", tmp_path / "copy")
+    assert done.returncode == 1
+    assert "weights.safetensors was changed" in done.stderr
+
+
+def test_probes_that_an_engine_misses_fail(cartpole, tmp_path):
+    folder = shutil.copytree(cartpole, tmp_path / "copy")
+    probes = safetensors.numpy.load_file(folder / "default_policy" / "probes.safetensors")
+    probes["act/dist_inputs"] += 0.1
+    data, spec = safetensors.numpy.save(probes), read_spec(folder)
+    (folder / "default_policy" / "probes.safetensors").write_bytes(data)
+    spec.files["default_policy/probes.safetensors"] = File(len(data), hashlib.sha256(data).hexdigest())
+    (folder / "spec.json").write_bytes(encode_spec(spec))
+    done = run_cli("verify", folder)
+    assert done.returncode == 1
+    assert "does not give the answers recorded at conversion" in done.stderr
+
+
+def test_options_of_against_are_not_ignored(cartpole):
+    done = run_cli("verify", cartpole.path, "--python", "python3")
+    assert done.returncode == 1
+    assert "--against CHECKPOINT, which is missing" in done.stderr
+
+
+def test_the_comparison_is_never_vacuous(cartpole):
+    policy, space = rlexport.load(cartpole), read_spec(cartpole.path).policies["default_policy"].action_space
+    obs = [0.0, 0.1, -0.2, 0.3]
+    script, answer = {"observations": [obs] * 3, "rewards": [0.0] * 3}, {"action": policy.act(obs)}
+    found = compare(policy, space, [script], [[answer] * 3])
+    assert (found.equal_actions, found.first_mismatch, found.varies) == (3, None, False)
+    unknown = {**answer, "dist_inputs": policy.decide(obs).dist_inputs * float("nan")}
+    assert (
+        "step 2: dist_inputs" in compare(policy, space, [script], [[answer, unknown, answer]]).first_mismatch
+    )
+    with pytest.raises(ValueError, match="shorter"):
+        compare(policy, space, [script], [[answer]])
+
+
+@pytest.mark.slow
+def test_a_wrong_activation_fails_where_the_right_artifact_passes(cartpole, tmp_path):
+    right = verify_against(cartpole, CARTPOLE)
+    assert right.returncode == 0, right.stderr
+    assert "50/50 (100%)" in right.stdout
+    assert "RLlib now unpickles" in right.stderr
+
+    setting = "model.fcnet_activation=relu"
+    assert (
+        run_cli("convert", Case(CARTPOLE).checkpoint, "-o", tmp_path / "wrong", "--set", setting).returncode
+        == 0
+    )
+    wrong = verify_against(tmp_path / "wrong", CARTPOLE)
+    assert wrong.returncode == 1
+    assert "'default_policy' does not act as RLlib does" in wrong.stderr
+    assert "Passed" not in wrong.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "2.61.0-ppo-torch-actor-handle",
+        "2.61.0-ppo-torch-lstm-prev-action-reward",
+        "2.61.0-ppo-torch-multi-agent",
+        "2.61.0-ppo-torch-old-stack-atari",
+    ],
+)
+def test_rllib_agrees(converted, name):
+    done = verify_against(converted(name), name)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("50/50 (100%)") == len(converted(name).spec["policies"])
+
+
+@pytest.mark.slow
+def test_a_custom_model_needs_its_code(converted):
+    name = "2.61.0-ppo-torch-action-mask"
+    without = verify_against(converted(name), name)
+    assert without.returncode == 1
+    assert "needs model.MaskedModule" in without.stderr
+    done = verify_against(converted(name), name, "--code", Case(name).folder / "model.py")
+    assert done.returncode == 0, done.stderr
