@@ -49,7 +49,7 @@ services:
     command: [watch, /experiment, -o, /models]
     volumes:
       - type: bind
-        source: ${EXPERIMENT:-./examples/cartpole-checkpoint}
+        source: ${EXPERIMENT:-./experiment}
         target: /experiment
         read_only: true
         bind:

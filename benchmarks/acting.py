@@ -53,7 +53,9 @@ def main():
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
     parser.add_argument("--batches", nargs="+", type=int, choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=1, help="for each side; more than 1 needs an idle machine")
+    parser.add_argument(
+        "--threads", type=int, default=1, help="for each side; more than 1 needs an idle machine"
+    )
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     # One thread's CPU time is its latency, less what other processes take from it.

@@ -73,8 +73,8 @@ def bench(
     print_table(
         ["engine", "device", "precision", "batch", "median ms", "p99 ms", "actions/s"], map(_cells, timings)
     )
-    for options, error in failures:
-        print(printable(f"Skipped {options.engine} on {options.device}: {error}"))
+    for options, cause in failures:
+        print(printable(f"Skipped {options.engine} on {options.device}: {cause}"))
 
 
 def _devices() -> list[str]:

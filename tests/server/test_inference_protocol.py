@@ -148,6 +148,7 @@ GOOD = tensor("observation", [[0, 0, 0, 0]])
     [
         ([], 422, "bad-argument", "no inference request"),
         ({"inputs": []}, 422, "bad-argument", "must be inputs"),
+        ({"inputs": [GOOD], "id": "\ud800"}, 422, "bad-argument", "surrogate"),
         ({"inputs": [GOOD, GOOD]}, 422, "bad-argument", "twice"),
         ({"inputs": [{**GOOD, "name": "obs"}]}, 422, "bad-argument", "only 'observation'"),
         ({"inputs": [{**GOOD, "datatype": "BYTES"}]}, 422, "bad-argument", "FP32"),

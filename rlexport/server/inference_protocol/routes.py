@@ -31,6 +31,10 @@ router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 # A policy's id may hold slashes, so `name` takes them, and the longer routes come first.
 _MODEL = "/models/{name:path}"
 _VERSION = _MODEL + "/versions/{version}"
+_EXAMPLE = {"inputs": [{"name": "observation", "datatype": "FP32", "shape": [1, 4], "data": [0, 0, 0, 0]}]}
+_BODY = {
+    "requestBody": {"content": {"application/json": {"schema": {"type": "object"}, "example": _EXAMPLE}}}
+}
 
 
 @router.get("", summary="The server's name, version and extensions")
@@ -78,8 +82,8 @@ async def model_metadata(request: Request, name: str, version: str | None = None
     return json_response(metadata)
 
 
-@router.post(_MODEL + "/infer", summary="Run a batch")
-@router.post(_VERSION + "/infer", summary="Run a batch on a version")
+@router.post(_MODEL + "/infer", summary="Run a batch", openapi_extra=_BODY)
+@router.post(_VERSION + "/infer", summary="Run a batch on a version", openapi_extra=_BODY)
 async def infer(request: Request, name: str, version: str | None = None) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request.scope, request.receive, service.settings.max_body)

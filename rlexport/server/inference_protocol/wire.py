@@ -55,6 +55,9 @@ class InferRequest(msgspec.Struct):
     parameters: Parameters | None = None
     id: str | None = None
 
+    def __post_init__(self) -> None:
+        (self.id or "").encode()  # Half a surrogate pair could not be sent back.
+
 
 def decode_request(body: bytes, header_length: str | None) -> tuple[InferRequest, dict[str, Array]]:
     offset = len(body) if header_length is None else _read_length(header_length, len(body))

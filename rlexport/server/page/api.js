@@ -25,7 +25,10 @@ export const act = (body) =>
 export function curlCommand(body, needsKey) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   // Escaped, a name can't hide part of the command or send a control character to the terminal.
-  const json = spacedJson(body).replaceAll(/[^ -~]/g, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  const json = spacedJson(body).replaceAll(
+    /[^ -~]/g,
+    (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
   const key = needsKey ? ' -H "Authorization: Bearer $RLEXPORT_API_KEY"' : "";
   const data = json.length > LONGEST_ARGUMENT ? `@- <<'JSON'\n${json}\nJSON` : quote(json);
   return `curl ${quote(address("act").href)} -H 'Content-Type: application/json'${key} \\\n  -d ${data}`;

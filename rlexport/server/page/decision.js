@@ -9,7 +9,10 @@ const largest = (numbers) => numbers.reduce((most, number) => Math.max(most, num
 
 export function decisionNodes(policy, reply) {
   const text = spacedJson(reply.action, (_, item) => short(item));
-  const numbers = [["Value estimate", reply.value], ["Log-probability", reply.logp]]
+  const numbers = [
+    ["Value estimate", reply.value],
+    ["Log-probability", reply.logp],
+  ]
     .filter(([, number]) => number !== null)
     .map(([label, number]) => element("p", {}, quiet(label), element("output", {}, short(number))));
   return [

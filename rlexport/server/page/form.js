@@ -1,7 +1,18 @@
 // The form that an observation space makes.
 
 import { element, quiet, scale, short } from "./dom.js";
-import { boundsOf, flat, indexText, isBounded, isFloat, mapLeaves, partAt, reshape, shapeOf, sizeOf } from "./spaces.js";
+import {
+  boundsOf,
+  flat,
+  indexText,
+  isBounded,
+  isFloat,
+  mapLeaves,
+  partAt,
+  reshape,
+  shapeOf,
+  sizeOf,
+} from "./spaces.js";
 
 // A leaf with more numbers than this is edited as JSON.
 const MOST_FIELDS = 24;
@@ -37,7 +48,14 @@ function numberFields(leaf, name, value) {
     const label = element("span", { className: "label" }, index);
     return element("div", { className: "row" }, label, slider(input, boundsOf(leaf, at)), input);
   });
-  return { nodes, read: () => reshape(inputs.map((input) => readNumber(input, input.ariaLabel)), shapeOf(leaf)) };
+  return {
+    nodes,
+    read: () =>
+      reshape(
+        inputs.map((input) => readNumber(input, input.ariaLabel)),
+        shapeOf(leaf),
+      ),
+  };
 }
 
 /** The number beside it takes any value, and does the same for the keyboard and for screen readers. */

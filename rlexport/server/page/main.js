@@ -74,7 +74,7 @@ function describe(model, version, policy) {
 
 async function follow() {
   try {
-    const found = (await get("models")).models;
+    const found = document.hidden && chosen ? models : (await get("models")).models;
     if (JSON.stringify(found) !== JSON.stringify(models)) {
       models = found;
       listModels();
