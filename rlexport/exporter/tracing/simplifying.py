@@ -157,8 +157,8 @@ def _constants(graph: onnx.GraphProto, feeds: Sequence[Mapping[str, Array]]) -> 
 def does_not_run(error: Exception) -> Error:
     return Error(
         "unsupported",
-        f"The traced graph does not run on ONNX Runtime: {brief(str(error), 400)}. A trace keeps a size that "
-        "passes through len() or int(), so take the batch size from x.shape[0], or use -1.",
+        f"The traced graph does not run on ONNX Runtime: {brief(str(error), 400)}. If that is about a shape, "
+        "take the batch size from x.shape[0] or use -1: a trace freezes what passes through len() or int().",
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import io
 import sys
+from functools import partial, reduce
 from typing import Any, Callable
 
 import numpy as np
@@ -92,6 +93,12 @@ def _broadcast(*tensors: Any) -> tuple[Any, ...]:
     return tuple(item.expand_as(whole) for item in tensors)
 
 
+def _concatenate(plain: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
+    """Old exporters forget that torch promotes the parts to one type, as it does a one-hot action."""
+    common = reduce(torch.promote_types, (item.dtype for item in tensors))
+    return plain([item.to(common) for item in tensors], *arguments, **options)
+
+
 def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs: dict[str, Any]) -> bytes:
     """With the tracing exporter: every torch has it, and it puts no paths in the graph."""
     import torch.onnx.utils
@@ -101,7 +108,7 @@ def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs
         if name.startswith("torch.onnx") and "_add_onnxscript_fn" in vars(module):
             vars(module)["_add_onnxscript_fn"] = lambda proto, *_: proto
     if int(torch.__version__.partition(".")[0]) < 2:
-        torch.broadcast_tensors = _broadcast
+        torch.broadcast_tensors, torch.cat = _broadcast, partial(_concatenate, torch.cat)
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     for opset in _OPSETS:
         file = io.BytesIO()
