@@ -12,6 +12,8 @@ from pydantic import BaseModel
 
 from benchmarks import models
 
+READY = "The peer is ready."
+
 
 class Step(BaseModel):
     observation: list[float]
@@ -57,11 +59,14 @@ def fastapi_with_onnxruntime(port, folder):
     async def vectors_on_the_loop(name: str, step: Step):
         return act(name, np.array(step.observation, np.float32), step.state)
 
+    print(READY, flush=True)
     uvicorn.run(app, port=port, log_level="warning")
 
 
 def ray_serve_with_rllib(port, folder):
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0", RAY_raylet_start_wait_time_s="180", PYTHONPATH=str(models.ROOT)
+    )
     import ray
     from ray import serve
 
@@ -90,6 +95,7 @@ def ray_serve_with_rllib(port, folder):
     ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
     serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config={"enable_access_log": False})
     serve.run(Policies.bind(os.listdir(folder)))
+    print(READY, flush=True)
     signal.pause()
 
 

@@ -21,7 +21,7 @@ import msgpack
 import numpy as np
 
 import rlexport
-from benchmarks import models
+from benchmarks import models, peers
 from rlexport.formats.codecs import encode_json, encode_msgpack
 from tests.servers import eventually, serving
 
@@ -59,13 +59,16 @@ def peer(kind, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.peers", kind, str(port), folder]
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+
+        def ready():
+            text = Path(log.name).read_text()
+            assert process.poll() is None, text
+            return peers.READY in text
+
         try:
+            eventually(ready, 400)
             yield f"http://127.0.0.1:{port}"
-        except Exception:
-            log.seek(0)
-            print(log.read()[-3000:], file=sys.stderr)
-            raise
         finally:
             process.terminate()
 
@@ -96,7 +99,7 @@ def calls_for(name, artifact, urls):
 
 
 def answers(call):
-    with suppress(httpx.HTTPError):
+    with suppress(httpx.ConnectError):
         return [call.action()]
 
 
@@ -117,7 +120,7 @@ def wrk(call, connections, seconds):
 
 
 def compare(name, calls, rounds):
-    actions = {who: eventually(lambda call=call: answers(call), 300)[0] for who, call in calls.items()}
+    actions = {who: eventually(lambda call=call: answers(call))[0] for who, call in calls.items()}
     assert len(set(actions.values())) == 1, actions
     turns = [
         {who: (wrk(call, 64, 2)[0], wrk(call, 1, 1)[1]) for who, call in calls.items()} for _ in range(rounds)

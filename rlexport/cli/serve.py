@@ -61,7 +61,8 @@ def serve(
     max_batch: Annotated[int, _option("max-batch", "Observations in one request.", "N", min=1)] = 1024,
     max_queue: Annotated[int, _option("max-queue", "Observations waiting for a policy.", "N", min=1)] = 4096,
     timeout: Annotated[
-        float, _option("timeout", "How long a client may take to send a request.", "SECONDS", min=0.1)
+        float,
+        _option("timeout", "How long a client may take to send a request.", "SECONDS", min=0.1, max=3600),
     ] = 30,
     drain: Annotated[float, _option("drain", "How long to go on after SIGTERM.", "SECONDS", min=0)] = 3,
     log_format: Annotated[Literal["text", "json"], _option("log-format", "The form of a line.")] = "text",
@@ -84,9 +85,8 @@ def serve(
     process = ProcessSettings(host, _read_port(port), workers, timeout, drain, log_format, log_level)
     hosts = tuple(name.lower() for name in _split(allow_host))
     configure_logs(log_format, log_level)
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(0)
-    )  # Until it serves: this removes the temporary files.
+    # Until it serves. Exiting this way removes the temporary files.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as stack:
         settings = Settings(
             paths=tuple(_prepare(path, strict, stack) for path in paths),
@@ -108,21 +108,19 @@ def serve(
 
 def _prepare(source: str, strict: bool, stack: ExitStack) -> Path:
     """A folder that the server can read. A checkpoint is converted into a temporary one."""
-    from rlexport.formats.sources import fetched
+    from rlexport.exporter.reading.source import fetched
     from rlexport.server.folders import find_models, is_empty
 
-    with ExitStack() as download:
-        path = download.enter_context(fetched(source))
-        if find_models(path) or is_empty(path):
-            stack.enter_context(download.pop_all())
-            return path
+    path = stack.enter_context(fetched(source))
+    if find_models(path) or is_empty(path):
+        return path
 
     from rlexport.exporter.convert import ASSUMPTION_WARNING, convert
 
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlexport-")))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ASSUMPTION_WARNING)  # The server logs them.
-        return convert(source, folder / (path.resolve().name.lstrip(".") or "policy"), strict=strict).path
+        return convert(path, folder / (path.resolve().name.lstrip(".") or "policy"), strict=strict).path
 
 
 def _read_port(text: str) -> int:

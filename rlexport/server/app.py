@@ -86,10 +86,8 @@ class App:
             self.service.record(scope, "/ws", response.status_code, start)
             await receive()
             if "websocket.http.response" in scope.get("extensions", {}):
-                del (
-                    response.headers["content-length"],
-                    response.headers["content-type"],
-                )  # The server adds them.
+                # The server adds these.
+                del response.headers["content-length"], response.headers["content-type"]
                 await response(scope, receive, send)
             else:
                 await send({"type": "websocket.close", "code": 1008})

@@ -127,7 +127,7 @@ class _Supervisor:
                     log.error("The new worker can't start (%s): %s", error.code, error)
                 else:
                     with suppress(OSError):
-                        self._pipes[worker].send("serve")
+                        self._pipes[worker].send(signal.SIGINT if self._stopping else "serve")
 
     def _spawn(self) -> Any:
         ours, theirs = self._context.Pipe()

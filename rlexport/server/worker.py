@@ -4,7 +4,9 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -46,6 +48,8 @@ class _Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._header_bytes, self.waiting_since = 0, None
         super().on_message_complete()
+        if self.cycle and self.cycle.response_complete and not self.parser.should_upgrade():
+            self.on_response_complete()  # It was refused early, and its body stopped the idle timer.
 
     def pause_writing(self) -> None:
         self.waiting_since = time.monotonic()
@@ -80,6 +84,7 @@ class Worker(uvicorn.Server):
         self._stop_at = float("inf")
 
     def serve_on(self, listener: socket.socket) -> None:
+        _allow_many_connections()
         gc.collect()
         gc.freeze()  # Full collections then skip the imported modules, which would hold up every request.
         self.run([listener])
@@ -111,3 +116,12 @@ class Worker(uvicorn.Server):
             # Clients then leave between requests, and none is cut off when the rest are closed.
             self.server_state.default_headers = [(b"connection", b"close")]
         return stop
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would let a few idle clients keep the others out."""
+    if sys.platform != "win32":
+        import resource
+
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
