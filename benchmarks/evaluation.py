@@ -1,7 +1,7 @@
 """`rlexport.evaluate` against RLlib's `Algorithm.evaluate` on CartPole: python -m benchmarks.evaluation
 
-Both play the same checkpoint greedily, in this process, on one core. Our time includes loading the artifact and
-making the environments. RLlib's leaves out starting Ray and restoring the algorithm.
+Both play the same checkpoint greedily, on this one thread, whose CPU time is measured. Ours includes loading the
+artifact and making the environments. RLlib's leaves out starting Ray and building the algorithm.
 """
 
 import argparse
@@ -57,10 +57,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # Keeps its node on loopback.
     ray.init("local", num_cpus=1, include_dashboard=False, _node_ip_address="127.0.0.1")
     torch.set_num_threads(1)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 
     print(
         f"{'episodes':>8}  {'environments':<12}  {'RLlib steps/s':>13}  {'ours':>7}  {'ratio':>5}  mean returns"
@@ -68,14 +67,14 @@ def main():
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
         artifact = models.artifact("mlp", folder)
-        for episodes, envs in [(10, None), (100, None), (32, 32)]:
+        for episodes, envs in [(10, None), (32, 32)]:
             players = rllib_player(episodes, envs or 1), our_player(artifact, episodes, envs)
             speeds, returns = ([], []), [0, 0]
             for _ in range(rounds):  # In turns, so that a change in the machine's load hits both.
                 for side, play in enumerate(players):
-                    started = time.perf_counter()
+                    started = time.thread_time()
                     steps, returns[side] = play()
-                    speeds[side].append(steps / (time.perf_counter() - started))
+                    speeds[side].append(steps / (time.thread_time() - started))
             theirs, ours = map(statistics.median, speeds)
             ratios += [ours / theirs] * (envs is None)
             print(

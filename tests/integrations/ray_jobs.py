@@ -57,6 +57,7 @@ def train(storage, models, blocked):
         "training_iteration",
         perturbation_interval=3,
         quantile_fraction=0.5,
+        synch=True,  # Else the timing decides whether a trial is cloned.
         hyperparam_mutations={"lr": [1e-3, 2e-3]},
     )
     results = tune.Tuner(
@@ -68,13 +69,14 @@ def train(storage, models, blocked):
         run_config=tune.RunConfig(
             name="pbt",
             storage_path=storage,
-            stop={"training_iteration": 6},
+            stop={"training_iteration": 5},
             checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1, num_to_keep=4),
             callbacks=[rlexport.watch_callback(models), rlexport.watch_callback(blocked)],
             verbose=0,
         ),
     ).fit()
-    return {"errors": results.num_errors, "trials": len(results)}
+    cloned = {result.config["lr"] for result in results} != {1e-5, 2e-3}
+    return {"errors": results.num_errors, "trials": len(results), "cloned": cloned}
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def run_job(*arguments):
         capture_output=True,
         text=True,
         cwd=ROOT,
-        env={**os.environ, "RAY_USAGE_STATS_ENABLED": "0"},
+        env={**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
         timeout=900,
     )
     assert done.returncode == 0, done.stderr
@@ -98,8 +98,7 @@ def test_population_based_training_is_watched_and_served(tmp_path):
         eventually(lambda: ask() == len(watching.published))
 
     outcome, log = training.result()
-    assert outcome == {"errors": 0, "trials": 2}
-    assert (experiment / "pbt_global.txt").read_text(), "No trial was cloned."
+    assert outcome == {"errors": 0, "trials": 2, "cloned": True}
     assert watching.failures == {}
     assert served == sorted(served)
     assert len(while_training) >= 2

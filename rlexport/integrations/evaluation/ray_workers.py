@@ -4,8 +4,9 @@ import logging
 import os
 import traceback
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 from rlexport.formats.errors import Error, brief, import_extra
 from rlexport.integrations.children import pack, replay_log, run_packed
@@ -13,6 +14,8 @@ from rlexport.integrations.evaluation.playing import Job
 from rlexport.integrations.evaluation.results import Score
 from rlexport.integrations.evaluation.workers import work, worker_count, worker_label
 from rlexport.runtime.cpus import usable_cpus
+
+_PRIVATE_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 class _Queues:
@@ -97,16 +100,19 @@ def _connected(ray: Any, address: str, workers: int) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    own = {"num_cpus": workers or usable_cpus(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    try:
-        ray.init(address, logging_level=logging.WARNING, **(own if address == "local" else {}))
-    except (OSError, ValueError, RuntimeError) as error:
-        raise Error(
-            "io",
-            f"Ray can't be reached at {brief(address)}: {error} `--ray local` starts one on this machine.",
-        ) from error
-    try:
+    with ExitStack() as stack:
+        own = {}
+        if address == "local":
+            own = {"num_cpus": workers or usable_cpus(), "include_dashboard": False}
+            # Else Ray takes the network's address for its node. Its import has read the variable already.
+            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_RAY))
+            stack.enter_context(
+                mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True)
+            )
+        try:
+            ray.init(address, logging_level=logging.WARNING, **own)
+        except Exception as error:  # It raises plain ones too.
+            advice = "" if own else " `--ray local` starts one on this machine."
+            raise Error("io", f"Ray can't be reached at {brief(address)}: {error}{advice}") from error
+        stack.callback(ray.shutdown)
         yield
-    finally:
-        ray.shutdown()

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from rlexport.exporter.reading.locate import _RETURNS, _full_name
+from rlexport.exporter.reading.locate import RETURNS, full_name
 from rlexport.formats.artifact import Artifact, read_spec
 from rlexport.formats.errors import Error, brief, listing
 from rlexport.integrations.evaluation.arenas import open_arena
@@ -74,8 +74,8 @@ class Judge:
     def _tune_name(self, tune: dict[str, float]) -> str:
         metric, policy = self._plan.metric, self._plan.policy
         if metric not in (None, "return"):
-            return _full_name(str(metric), set(tune))
-        names = [f"{prefix}/{policy}" for prefix in _POLICY_RETURNS] if policy else _RETURNS
+            return full_name(str(metric), set(tune))
+        names = [f"{prefix}/{policy}" for prefix in _POLICY_RETURNS] if policy else RETURNS
         if name := next(filter(tune.__contains__, names), None):
             return name
         raise Error(
