@@ -55,7 +55,7 @@ class Case:
         if "code" in self.facts:
             hints["code"] = self.folder / self.facts["code"]
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "rlexport assumes|The setting")
+            warnings.filterwarnings("ignore", "rlexport assumes|The settings")
             return rlexport.convert(self.checkpoint, output, **{**hints, **options})
 
     def assert_matches(self, policy, policy_id="default_policy"):

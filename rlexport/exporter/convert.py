@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,10 @@ def make_hints(
     for name, value in (("code", code), ("python", python)):
         if not isinstance(value, str | os.PathLike | None):
             raise Error("bad-argument", f"{name} must be a path or a name, not {brief(value)}.")
+    if not isinstance(policies, str | Iterable | None):
+        raise Error("bad-argument", f"policies must be a list of ids, not {brief(policies)}.")
+    if not isinstance((settings or {}).get("ray_version", ""), str):
+        raise Error("bad-argument", 'ray_version must be text, such as "1.10": as a number, that is 1.1.')
     if spaces is not None and env is not None:
         raise Error("bad-argument", "Give the spaces or an environment, not both.")
     return Hints(

@@ -35,6 +35,13 @@ class Context:
     settings: Settings
     notes: Notes
 
+    def sampler_setting(self, key: str, *, traceless: bool = False) -> Any:
+        """An option that RLlib's sampler takes from the algorithm, even where a policy has its own value."""
+        stored = self.stored
+        if self.settings.is_given(key) or not stored.sampler_config:
+            return self.settings.get(key, traceless=traceless)
+        return stored.sampler_config.get(key, self.settings.default(key))
+
     def activation(self, key: str, default: Any = ABSENT) -> str:
         return activation(key, self.settings.get(key, default, traceless=True))
 

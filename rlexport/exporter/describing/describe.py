@@ -88,12 +88,12 @@ def _check_settings(hints: Hints, contexts: list[Context]) -> None:
     """A misspelt setting would otherwise leave the default in force, in silence."""
     asked = {"ray_version"}.union(*(context.settings.asked for context in contexts))
     for key in hints.settings.keys() - asked:
-        if key in DEFAULTS or any(context.settings.is_recorded(key) for context in contexts):
-            continue
-        meant = [name for name in sorted(asked) if name.endswith(f".{key}")]
-        if meant := meant or [name for name in sorted(asked) if _is_misspelling(key, name)]:
-            raise Error("bad-argument", f"There is no setting {brief(key)}. Did you mean {meant[0]}?")
-        warnings.warn(f"The setting {brief(key)} has no effect on this conversion.", stacklevel=2)
+        if key not in DEFAULTS and not any(context.settings.is_recorded(key) for context in contexts):
+            meant = [name for name in sorted(asked) if name.endswith(f".{key}") or _is_misspelling(key, name)]
+            if meant:
+                raise Error("bad-argument", f"There is no setting {brief(key)}. Did you mean {meant[0]}?")
+    if unused := sorted(hints.settings.keys() - asked):
+        warnings.warn(f"The settings {listing(unused)} have no effect on this conversion.", stacklevel=2)
 
 
 def _is_misspelling(key: str, known: str) -> bool:

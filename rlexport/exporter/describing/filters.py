@@ -4,6 +4,7 @@ import numpy as np
 
 from rlexport.exporter.building.layers import misfit, standardize
 from rlexport.exporter.building.nodes import cast
+from rlexport.exporter.describing.context import Context
 from rlexport.exporter.describing.features import Feature, Features, map_features, members, numbers
 from rlexport.exporter.describing.settings import Settings
 from rlexport.exporter.reading.checkpoint import Filter
@@ -12,12 +13,26 @@ from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete
 
 
 def apply_filter(
-    features: Features, stored: Filter, settings: Settings, training: dict[str, Array], name: str = "filter"
+    features: Features, stored: Filter, context: Context, training: dict[str, Array], name: str = "filter"
 ) -> Features:
     """Also puts into `training` what the filter needs to go on learning."""
-    every = members(features)
+    settings, every = context.settings, members(features)
     if len(every) != len(stored.means):
         raise misfit("the observation filter", f"{len(stored.means)} parts", len(every))
+    if stored.count == 1:
+        raise Error(
+            "no-weights", "The saved MeanStdFilter has seen one observation, which gives no deviation."
+        )
+    if stored.count == 0 and settings.is_given("observation_filter"):
+        if settings.stated("observation_filter") == "NoFilter":
+            return features
+    elif stored.count == 0:
+        context.notes.assume(
+            "The saved MeanStdFilter has seen no observations, so it only multiplies them hugely, as it would in "
+            "RLlib. That is useless: the run was offline, or the workers' statistics were never merged. "
+            "observation_filter=NoFilter leaves it out.",
+            "--set observation_filter=MeanStdFilter",
+        )
     training[f"{name}.count"] = np.array(stored.count, np.int64)
     filtered: dict[int, Feature] = {}
     for index, (feature, mean, squares) in enumerate(
@@ -38,10 +53,7 @@ def _filter_leaf(
             "not-finite",
             "The observation filter's statistics hold NaN or infinity. Convert an earlier checkpoint.",
         )
-    if stored.count > 1:
-        variance = squares / (stored.count - 1)
-    else:
-        variance = np.square(mean) * settings.rule("filter_starts_with_squared_mean")
+    variance = squares / max(stored.count - 1, 1)
     scale = np.sqrt(variance.astype(settings.rule("filter_variance_dtype"))) + settings.rule("filter_epsilon")
     node = standardize(
         feature.node,

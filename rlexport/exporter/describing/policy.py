@@ -31,8 +31,6 @@ from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Wrapper
 
-_PPO_COEFFICIENTS = 2  # Ray 0.7's flat PPO vector ends with the KL and entropy coefficients.
-
 
 def open_context(checkpoint: Checkpoint, policy_id: str, hints: Hints) -> Context:
     stored, notes = checkpoint.policies[policy_id], Notes()
@@ -64,7 +62,15 @@ def describe_policy(context: Context) -> dict[str, PolicyDescription]:
             spaces = context.checkpoint.agent_spaces.get(role.agent) if role.agent is not None else None
             found.append((role, spaces or find_spaces(context)))
     notes.raise_refusals()
-    return {role.name: _describe(context, role, spaces) for role, spaces in found}
+    try:
+        return {role.name: _describe(context, role, spaces) for role, spaces in found}
+    except Error as error:
+        if error.code != "mismatch" or not notes.assumptions:
+            raise
+        assumed = ", ".join(item.settle for item in notes.assumptions)
+        raise Error(
+            "mismatch", f"{error}\nThe files don't record these, which were assumed: {assumed}"
+        ) from error
 
 
 def framework(context: Context) -> str:
@@ -81,11 +87,8 @@ def framework(context: Context) -> str:
 
 
 def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescription:
-    observation_space, action_space, stored = (
-        spaces[0],
-        acted_space(spaces[1], context.settings),
-        context.stored,
-    )
+    stored = context.stored
+    observation_space, action_space = spaces[0], acted_space(spaces[1], context.settings)
     training: dict[str, Array] = {}
     wrappers: list[Wrapper] = []
     inputs, traced = None, is_traced(context)
@@ -143,5 +146,6 @@ def _with_weights(
         training |= weights.training
         return network
     orders: dict[str, Order] = {"tf": "created", "tf2": "keras", "torch": "sorted"}
-    spare = _PPO_COEFFICIENTS if isinstance(stored, np.ndarray) and context.settings.algorithm == "PPO" else 0
+    is_flat_ppo = isinstance(stored, np.ndarray) and context.settings.algorithm == "PPO"
+    spare = context.settings.rule("flat_ppo_coefficients") if is_flat_ppo else 0
     return with_nameless(stored, orders[kind], spare, build)

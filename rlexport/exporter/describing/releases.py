@@ -27,7 +27,6 @@ RULES = {
     "filter_epsilon": Since({"0": 1e-8, "1.10": 1e-6}),
     "filter_keeps_dtype": Since({"0": False, "1.10": True}),
     "filter_variance_dtype": Since({"0": "float64", "2.10": "float32"}),
-    "filter_starts_with_squared_mean": Since({"0": True, "2.48": False}),
     # Actions.
     "can_stop_exploring": Since({"0": False, "0.8.2": True}),
     "normalizer": Since({"0": None, "0.8.1": "env wrapper", "1.5": "sampler"}),
@@ -51,6 +50,7 @@ RULES = {
     "complex_input": Since({"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"}),
     "complex_input_has_subnetworks": Since({"0": False, "1.10": True}),
     "torch_saves_subnetworks": Since({"0": False, "2.1": True}),
+    "flat_ppo_coefficients": Since({"0": 1, "0.7.3": 2}),  # After the weights: KL, and later entropy.
     "flat_dqn_has_heads_first": Since({"0": False, "0.7.3": True, "0.7.4": False}),
     "simple_q_has_head": Since({"0": True, "0.8.5": False}),
     "torch_dqn_state_value_follows_options": Since({"0": False, "1.6": True}),

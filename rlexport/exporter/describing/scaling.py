@@ -5,6 +5,7 @@ import dataclasses
 from rlexport.exporter.building.actions import ActionRule
 from rlexport.exporter.describing.algorithms import FAMILIES
 from rlexport.exporter.describing.context import Context
+from rlexport.exporter.describing.settings import truth
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Box, Space, leaves
 from rlexport.formats.spec import Scaling
@@ -55,4 +56,4 @@ def _option(context: Context, key: str) -> bool:
             return bool(found[0].arguments[key])
         if not found and context.stored.connectors_in_order:
             return False
-    return context.settings.flag(key, traceless=True)
+    return truth(key, context.sampler_setting(key, traceless=True))

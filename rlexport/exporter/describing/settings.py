@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from rlexport.exporter.describing.notes import Notes
 from rlexport.exporter.describing.releases import ALGORITHM_DEFAULTS, DEFAULTS, RULES, Release
 from rlexport.exporter.reading.records import Record
@@ -84,6 +86,9 @@ class Settings:
         self.asked.add(key)
         return key in self._given
 
+    def default(self, key: str) -> Any:
+        return self.in_release(ALGORITHM_DEFAULTS.get(self.algorithm, {}).get(key, DEFAULTS[key]))
+
     def get(self, key: str, default: Any = ABSENT, *, traceless: bool = False) -> Any:
         """`traceless`: the weights look the same whatever it was, so that a guess is an assumption."""
         value = self.stated(key)
@@ -92,7 +97,7 @@ class Settings:
         if key in self.inferred:
             return self.inferred[key]
         if default is ABSENT:
-            default = self.in_release(ALGORITHM_DEFAULTS.get(self.algorithm, {}).get(key, DEFAULTS[key]))
+            default = self.default(key)
         if traceless and not key.startswith(self._covered):
             text = default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
             self._notes.assume(
@@ -101,10 +106,7 @@ class Settings:
         return default
 
     def flag(self, key: str, default: Any = ABSENT, *, traceless: bool = False) -> bool:
-        value = self.get(key, default, traceless=traceless)
-        if value not in (None, False, True):
-            raise invalid(key, value, "true or false")
-        return bool(value)
+        return truth(key, self.get(key, default, traceless=traceless))
 
     def number(self, key: str, default: Any = ABSENT, *, traceless: bool = False) -> float:
         value = self.get(key, default, traceless=traceless)
@@ -123,6 +125,12 @@ class Settings:
         if value is not None and (not isinstance(value, list | tuple) or len(value) > _MAX_LAYERS):
             raise invalid(key, value, "a list of layer sizes, such as [64,64]")
         return [whole(key, item) for item in value or []]
+
+
+def truth(key: str, value: Any) -> bool:
+    if value is not None and not (isinstance(value, int | np.bool_) and value in (0, 1)):
+        raise invalid(key, value, "true or false")
+    return bool(value)
 
 
 def whole(key: str, value: Any, least: int = 1) -> int:

@@ -47,6 +47,8 @@ class StoredPolicy:
     # The file that the config came from, where that is not the checkpoint's own state.
     config_source: Literal[".tune_metadata", "result.json", "params.pkl", "params.json"] | None = None
     state_keys: frozenset[str] = frozenset()  # Of what wraps the weights, such as "_state" or "weights".
+    # The algorithm's own, where the files have it. The sampler reads that, whatever a policy overrides.
+    sampler_config: dict[str, Any] = field(default_factory=dict)
     class_name: str | None = None  # The policy's or module's class, qualified where that is known.
 
     # As the environment has them. On the Policy stack: `original_space` where there is one.
@@ -81,6 +83,7 @@ class Checkpoint:
     algorithm_names: list[str] = field(default_factory=list)
     env: str | None = None  # The id or class name in the config.
     iteration: int | None = None
+    unread_policies: list[str] = field(default_factory=list)  # The others, where the path named one module.
     # Multi-agent RLModule checkpoints: the environment's (observation, action) spaces by agent id.
     agent_spaces: dict[str, tuple[Space, Space]] = field(default_factory=dict)
     # The keys of the outer pickle and of the worker's state, which date a file that records no release.

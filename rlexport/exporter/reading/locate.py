@@ -141,6 +141,3 @@ def full_name(metric: str, names: set[str]) -> str:
         "not-found",
         f"No checkpoint has a finite value for the metric {brief(metric)}. Try {listing(offered)}.",
     )
-
-
-_RETURNS, _full_name = RETURNS, full_name

@@ -27,7 +27,8 @@ from rlexport.exporter.reading.spaces import dict_members, is_space, read_space
 from rlexport.exporter.reading.specs import DEFAULT_ID, noted_space, policy_id
 from rlexport.formats.errors import Error
 
-_PIPELINE_PLACES = ("env_runner", ".")  # At the root where the algorithm has no EnvRunner of its own.
+# At the root where the algorithm has no EnvRunner of its own. An offline one may have one to evaluate.
+_PIPELINE_PLACES = ("env_runner", ".", "eval_env_runner")
 
 
 def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], only: str | None) -> Checkpoint:
@@ -53,6 +54,10 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
         state_keys=frozenset(key for key in state if isinstance(key, str)),
         ignored=ignored,
     )
+    if only:
+        checkpoint.unread_policies = [
+            item.name for item in subfolders(folder) if is_module(item) and item.name != only
+        ]
     per_module = fields_of(config.get("algorithm_config_overrides_per_module"))
     for name, policy in checkpoint.policies.items():
         policy.config, policy.config_kind = overridden(config, read_config(per_module.get(name))), "merged"

@@ -46,6 +46,7 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
             policy = StoredPolicy(None, problems=[Error("corrupt", message)])
         with noting(policy.problems, "The observation filter"):
             policy.filter = read_filter(filters.get(name))
+        policy.sampler_config = config
         policies[name] = policy
     configs = [config, *(policy.config for policy in policies.values())]
     return Checkpoint(

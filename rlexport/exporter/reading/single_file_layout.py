@@ -83,6 +83,7 @@ def _policy(key: Any, worker: dict[Any, Any], facts: TrialFacts) -> StoredPolicy
     policy.class_name = class_name(spec.policy_class)
     overrides = read_config(spec.config) if isinstance(spec.config, dict | Record) else {}
     policy.config = overridden(facts.config, overrides)
+    policy.sampler_config = facts.config
     policy.config_kind, policy.config_source = facts.kind, facts.source
     return policy
 

@@ -77,3 +77,10 @@ def test_atari_wrappers_are_listed(converted):
         "FrameStack",
     ]
     assert wrappers[3]["arguments"] == {"size": 42}
+
+
+def test_a_filter_that_has_seen_nothing_is_an_assumption(converted, tmp_path):
+    case = Case("2.6.3-bc-torch-mlp-4")
+    assert "seen no observations" in policy_spec(converted(case.name))["assumptions"][0]["message"]
+    without = case.convert(tmp_path / "model", settings={"observation_filter": "NoFilter"}, strict=True)
+    assert "filter.mean" not in rlexport.load(without).weights

@@ -108,3 +108,13 @@ def test_the_policies_that_would_convert_are_named(tmp_path):
         rlexport.load(rlexport.convert(checkpoint, tmp_path / "model", policies="driver")), "driver"
     )
     assert "'driver', 'signal'" in str(refusal(checkpoint, tmp_path, policies=["pilot"]))
+
+
+def test_a_policy_folder_without_its_own_kind_of_filter(tmp_path):
+    checkpoint = edited(tmp_path, lambda state: state.pop("connector_configs"), observation_filter="<lambda>")
+    assert "observation_filter '<lambda>'" in str(refusal(checkpoint, tmp_path))
+
+
+@pytest.mark.parametrize("options", [{"policies": 5}, {"settings": {"ray_version": 1.10}}, {"agents": ["a"]}])
+def test_an_argument_of_the_wrong_kind(tmp_path, options):
+    assert refusal(edited(tmp_path), tmp_path, **options).code == "bad-argument"

@@ -31,7 +31,7 @@ def short_names(connectors):
 def test_every_case_gives_its_policies_release_and_kinds_of_space(name):
     case = EVERY_CASE[name]
     checkpoint = read_checkpoint(locate(CASES / name / case["checkpoint"]))
-    assert checkpoint.ray_version == (None if case["ray"] == "0.7.3" else case["ray"])
+    assert checkpoint.ray_version == (None if case["ray"] in ("0.7.2", "0.7.3", "0.7.5") else case["ray"])
     for policy_id, spaces in case["spaces"].items():
         policy = checkpoint.policies[policy_id]
         assert policy.weights is not None

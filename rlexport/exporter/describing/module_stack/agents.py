@@ -41,19 +41,32 @@ def roles(context: Context) -> list[Role]:
 
 def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
     policy_id, policies = context.policy_id, context.checkpoint.policies
+    if not agents and not has_filters:  # Such as a league's frozen copy, which any agent that fits could use.
+        agents = list(context.checkpoint.agent_spaces)
+    if not agents:
+        raise Error(
+            "needs-settings",
+            f"--agent leaves no agent, and so no filter, for {brief(policy_id)}. Convert it in a run of its own, "
+            "or leave it out by naming the others with --policy.",
+        )
     fitting = [agent for agent in agents if _fits(context, agent)] or agents
-    if fitting and not has_filters and _interchangeable(context, fitting):
+    if not has_filters and _interchangeable(context, fitting):
         return fitting
     rivals = [
         dataclasses.replace(context, policy_id=name, stored=stored)
         for name, stored in policies.items()
         if name != policy_id
     ]
-    only_here = [agent for agent in fitting if not any(_fits(rival, agent) for rival in rivals)]
-    if fitting and only_here == fitting:
+    unread = context.checkpoint.unread_policies
+    only_here = (
+        [] if unread else [agent for agent in fitting if not any(_fits(rival, agent) for rival in rivals)]
+    )
+    if only_here == fitting:
         return fitting
     chosen = [
-        agent for agent in fitting if agent in only_here or _named_alike(agent, policy_id, list(policies))
+        agent
+        for agent in fitting
+        if agent in only_here or _named_alike(agent, policy_id, [*policies, *unread])
     ]
     if not chosen:
         raise Error(

@@ -143,9 +143,7 @@ def _filter(pipeline: _Pipeline, connector: Connector, features: Features) -> Fe
         whose = "" if pipeline.agent is None else f" for the agent {brief(pipeline.agent)}"
         raise Error("no-weights", f"The checkpoint's MeanStdFilter has no statistics{whose}.")
     again = sum(name.endswith(".count") for name in pipeline.training)
-    return apply_filter(
-        features, stored, pipeline.context.settings, pipeline.training, "filter" + "_again" * again
-    )
+    return apply_filter(features, stored, pipeline.context, pipeline.training, "filter" + "_again" * again)
 
 
 def _stack_frames(pipeline: _Pipeline, connector: Connector, features: Features) -> Features:

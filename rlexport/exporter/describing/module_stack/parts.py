@@ -69,7 +69,12 @@ class Parts:
             widths.append(settings.size("model.encoder_latent_dim"))
         function = self.context.activation("model.fcnet_activation")
         normed = len(self.weights.shape_of(rf"{torch}\.net\.mlp\.1\.weight") or ()) == 1
-        return self._mlp(cast(x), name, torch, [(width, function, normed) for width in widths])
+        layers = [(width, function, normed) for width in widths]
+        if layers and self.weights.shape_of(rf"{torch}\.net\.mlp\.0\.weight_mu"):
+            # A noisy encoder ends with the head's activation.
+            last = self.context.activation(f"model.{settings.rule('module_head_prefix')}_activation")
+            layers[-1] = (widths[-1], last, normed)
+        return self._mlp(cast(x), name, torch, layers)
 
     def _mlp(self, x: Node, name: str, torch: str, layers: list[tuple[int, str, bool]]) -> Node:
         """Torch numbers the norms and activations too."""

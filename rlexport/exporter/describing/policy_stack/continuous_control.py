@@ -7,6 +7,7 @@ import numpy as np
 from rlexport.exporter.building.actions import ActionRule
 from rlexport.exporter.building.layers import layer_norm
 from rlexport.exporter.building.nodes import Node, apply, cast, flatten, weight
+from rlexport.exporter.describing.activations import activation
 from rlexport.exporter.describing.context import Network
 from rlexport.exporter.describing.policy_stack.catalog import build_model
 from rlexport.exporter.describing.policy_stack.exploration import adds_layer_norm
@@ -74,7 +75,7 @@ def _layered_sac_actor(model: Model, inputs: ModelInput, space: Space, outputs: 
     widths = settings.sizes(f"policy_model.{sizes}", SAC_ACTOR_DEFAULTS["fcnet_hiddens"])
     for at, width in enumerate(widths):
         names = f"actor.head.{at + 1}", rf"action_model\.action_{at}", f"action_{at + 1}"
-        x = model.dense(x, *names, width, model.context.activation(f"policy_model.{function}", "relu"))
+        x = model.dense(x, *names, width, _activation(model, f"policy_model.{function}", "linear"))
     return model.dense(x, f"actor.head.{len(widths) + 1}", r"action_model\.action_out", "action_out", outputs)
 
 
@@ -96,7 +97,7 @@ def ddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
             rf"policy_model\.action_{at}",
             "policy/dense" if legacy else f"actor_hidden_{at}",
         )
-        x = model.dense(x, *names, width, context.activation("actor_hidden_activation"))
+        x = model.dense(x, *names, width, _activation(model, "actor_hidden_activation", "relu"))
         if adds_layer_norm(context):
             scale, bias = weights.norm(rf"policy_model\.LayerNorm_A_{at}", f"LayerNorm_{at}", width)
             x = layer_norm(x, f"actor.head.{at}.norm", scale, bias, weights.norm_epsilon)
@@ -115,6 +116,14 @@ def ddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
     weights.explain(r"policy_model\.action_out_squashed\..*|low_action|action_range", "$^")
     weights.explain(r"(twin_)?q_model\..*", ".*", keep=True)
     return Network(x, rule=ActionRule("deterministic"))
+
+
+def _activation(model: Model, key: str, fallback: str) -> str:
+    """Under TensorFlow these actors look the name up in tf.nn, and fall back in silence where it is not there."""
+    value = model.context.settings.get(key, "relu", traceless=True)
+    if not model.weights.is_torch and isinstance(value, str) and (value == "linear" or not value.islower()):
+        return fallback
+    return activation(key, value)
 
 
 def _flat(inputs: ModelInput) -> Node:

@@ -29,6 +29,8 @@ class _Layers:
 
 def infer_settings(tensors: dict[str, Array], is_torch: bool, family: Family, space: Space) -> dict[str, Any]:
     layers = _Layers(tensors, is_torch)
+    if layers.has(r"gtrxl\..*", ".*/mha_1/.*"):
+        return {"model.use_attention": True} | _with_prefix("model", _model(tensors, is_torch, ""))
     if family == "ddpg":
         return {
             "actor_hiddens": layers.widths(r"policy_model\.action_{}", "actor_hidden_{}"),
@@ -55,7 +57,11 @@ def infer_settings(tensors: dict[str, Array], is_torch: bool, family: Family, sp
         model["fcnet_hiddens"][-1:] = (
             layers.widths(r"_value_branch_separate\.{}", "")[-1:] or model["fcnet_hiddens"][-1:]
         )
-    return found | {f"model.{key}": value for key, value in model.items()}
+    return found | _with_prefix("model", model)
+
+
+def _with_prefix(section: str, options: dict[str, Any]) -> dict[str, Any]:
+    return {f"{section}.{key}": value for key, value in options.items()}
 
 
 def _model(tensors: dict[str, Array], is_torch: bool, prefix: str) -> dict[str, Any]:

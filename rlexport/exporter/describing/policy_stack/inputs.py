@@ -18,7 +18,7 @@ from rlexport.exporter.describing.features import (
     observed,
 )
 from rlexport.exporter.describing.filters import apply_filter
-from rlexport.exporter.describing.settings import invalid
+from rlexport.exporter.describing.settings import ABSENT, invalid
 from rlexport.exporter.reading.checkpoint import Filter
 from rlexport.formats.errors import Error, brief
 from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete, Space
@@ -48,7 +48,7 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
         parts = map_features(parts, lambda feature: _preprocess(context, feature))
     if isinstance(parts, Feature) or not preprocesses:
         if stored_filter:
-            parts = apply_filter(parts, stored_filter, context.settings, training)
+            parts = apply_filter(parts, stored_filter, context, training)
         plain = isinstance(parts, Feature) and (
             preprocesses or not isinstance(parts.leaf, Discrete | MultiDiscrete)
         )
@@ -59,7 +59,7 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
     written, slots = _layout(context, parts)
     whole = concat(flatten(cast(member.node, dtype)) for member in written)
     if stored_filter:
-        whole = members(apply_filter(numbers(whole), stored_filter, context.settings, training))[0].node
+        whole = members(apply_filter(numbers(whole), stored_filter, context, training))[0].node
     pieces = dict(zip(map(id, slots), _pieces(whole, slots), strict=True))
     return ModelInput(space, map_features(parts, lambda slot: pieces[id(slot)]), whole, _reward(context))
 
@@ -80,9 +80,11 @@ def _preprocesses(context: Context) -> bool:
         return any(connector.name == "ObsPreprocessorConnector" for connector in connectors)
     if FAMILIES[settings.algorithm] == "evolution":
         return True
-    if settings.get("preprocessor_pref") is None and settings.rule("no_preference_disables_preprocessor"):
+    if context.sampler_setting("preprocessor_pref") is None and settings.rule(
+        "no_preference_disables_preprocessor"
+    ):
         return False
-    return not settings.flag("_disable_preprocessor_api")
+    return not context.sampler_setting("_disable_preprocessor_api")
 
 
 def _preprocess(context: Context, feature: Feature) -> Feature:
@@ -153,14 +155,12 @@ def _filter(context: Context) -> Filter | None:
         return next(
             (item.filters[None] for item in stored.observation_connectors if None in item.filters), None
         )
-    if not stored.filter and context.settings.stated("observation_filter") in (
-        "MeanStdFilter",
-        "ConcurrentMeanStdFilter",
-    ):
+    stated = ABSENT if stored.filter else context.settings.stated("observation_filter")
+    if stated not in (ABSENT, None, "NoFilter"):
         raise Error(
             "unsupported",
-            "The policy was trained behind a MeanStdFilter, whose statistics are not in these files. "
-            "Convert the whole checkpoint, with its algorithm_state.pkl.",
+            f"The policy was trained behind the observation_filter {brief(stated)}, whose statistics are not in "
+            "these files. Convert the whole checkpoint, with its algorithm_state.pkl.",
         )
     return stored.filter
 

@@ -1,0 +1,55 @@
+"""Filters that are kept by agent, while the map from agents to modules is only a pickled function."""
+
+import dataclasses
+
+import pytest
+
+import rlexport
+from rlexport.exporter.building.writing import seal, write_graphs
+from rlexport.exporter.describing.context import Hints
+from rlexport.exporter.describing.describe import describe
+from rlexport.exporter.reading.read import read_checkpoint
+from tests.cases import Case
+
+TEAM = Case("2.35.0-ppo-torch-module-team-1")
+
+
+@pytest.fixture
+def with_twin():
+    """The real checkpoint, plus an agent like `left` whose filter saw other observations."""
+    checkpoint = read_checkpoint(TEAM.checkpoint)
+    checkpoint.agent_spaces["twin"] = checkpoint.agent_spaces["left"]
+    (filters,) = [item.filters for item in checkpoint.policies["left"].observation_connectors if item.filters]
+    filters["twin"] = dataclasses.replace(filters["left"], means=[filters["left"].means[0] + 1])
+    return checkpoint
+
+
+def test_each_agent_of_a_shared_module_gets_its_own_entry(with_twin, tmp_path):
+    seal(tmp_path, write_graphs(tmp_path, describe(with_twin, Hints())))
+    assert list(rlexport.Artifact(tmp_path).spec["policies"]) == ["left", "twin", "right"]
+    TEAM.assert_matches(rlexport.load(tmp_path, policy="left"), "left")
+    with pytest.raises(AssertionError):
+        TEAM.assert_matches(rlexport.load(tmp_path, policy="twin"), "left")
+
+
+def test_a_lone_agent_is_another_name_for_its_policy(with_twin, tmp_path):
+    seal(tmp_path, write_graphs(tmp_path, describe(with_twin, Hints(agents={"twin": "left"}))))
+    assert rlexport.load(tmp_path, policy="twin").name == "left"
+
+
+def test_modules_that_fit_the_same_agents_are_paired_by_name_or_not_at_all(with_twin):
+    with_twin.policies["other"] = with_twin.policies["left"]
+    (assumption,) = describe(with_twin, Hints(policies=["left"])).policies["left"].assumptions
+    assert assumption.settle == "--agent left=left"
+    with pytest.raises(rlexport.Error, match="--agent AGENT=POLICY"):
+        describe(with_twin, Hints(policies=["other"]))
+
+
+def test_one_modules_folder_does_not_claim_every_agent():
+    checkpoint = read_checkpoint(TEAM.checkpoint / "learner_group" / "learner" / "rl_module" / "right")
+    assert describe(checkpoint, Hints()).policies["right"].assumptions[0].settle == "--agent right=right"
+
+
+def test_an_unknown_agent_is_named(tmp_path):
+    with pytest.raises(rlexport.Error, match="'middle'"):
+        TEAM.convert(tmp_path / "model", agents={"middle": "left"})
