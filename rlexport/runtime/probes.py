@@ -50,7 +50,10 @@ def probe_differences(
                 outputs = engine.run(name, [batch[f"input/{tensor.name}"] for tensor in graph.inputs])
                 for tensor, output in zip(graph.outputs, outputs, strict=True):
                     key = f"{name}/{tensor.name}"
-                    fits = (output.dtype, output.shape) == (tensor.dtype, (len(batch[key]), *tensor.shape))
+                    fits = (output.dtype.name, output.shape) == (
+                        tensor.dtype,
+                        (len(batch[key]), *tensor.shape),
+                    )
                     gap = float(row_differences(output, batch[key]).max()) if fits else np.inf
                     differences[key] = max(gap, differences.get(key, 0))
         except Error:

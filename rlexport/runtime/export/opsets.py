@@ -44,7 +44,12 @@ class _Rewriter:
 
     def rewrite(self, node: onnx.NodeProto) -> None:
         op, attributes = node.op_type, _attributes(node)
-        rules: dict[str, Callable[..., None]] = {"Mish": self._mish, "Pad": self._pad, "Split": self._split}
+        rules: dict[str, Callable[..., None]] = {
+            "Gemm": self._gemm,
+            "Mish": self._mish,
+            "Pad": self._pad,
+            "Split": self._split,
+        }
         if self._opset < 17:
             rules["LayerNormalization"] = self._layer_norm
         if op.startswith("Reduce") and op != "ReduceSum":
@@ -70,6 +75,14 @@ class _Rewriter:
         if reduction != b"none":
             attributes["reduction"] = reduction
         self._replace(node, node.op_type, *node.input, **attributes)
+
+    def _gemm(self, node: onnx.NodeProto, **attributes: Any) -> None:
+        inputs = list(filter(None, node.input))
+        # ONNX Runtime 1.10 fuses a Gemm with its activation, and then rejects it unless it has a bias.
+        if len(inputs) == 2 and inputs[1] in self._initializers:
+            dtype = helper.tensor_dtype_to_np_dtype(self._initializers[inputs[1]].data_type)
+            inputs.append(self._constant(np.zeros(1, dtype)))
+        self._replace(node, "Gemm", *inputs, **attributes)
 
     def _mish(self, node: onnx.NodeProto) -> None:
         self._replace(node, "Mul", node.input[0], self._add("Tanh", self._add("Softplus", node.input[0])))

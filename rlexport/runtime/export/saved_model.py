@@ -1,5 +1,6 @@
 """A SavedModel, as the next version in a folder that TensorFlow Serving can watch."""
 
+import logging
 import secrets
 import shutil
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ _GUIDE = Path("assets.extra", "rlexport.json")
 def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
     """Gives the version's folder and its guide. It has been loaded again, and has passed the probes."""
     stage = output / f".rlexport-new-{secrets.token_hex(4)}"
+    logging.getLogger("absl").addFilter(_worth_logging)
     try:
         target = output / str(_next_version(output))
         (stage / _GUIDE).parent.mkdir(parents=True)
@@ -68,6 +70,11 @@ def _save(bundle: Bundle, folder: Path) -> None:
     root = tf.Module()
     root.weights = list(variables.values())
     tf.saved_model.save(root, str(folder), signatures)
+
+
+def _worth_logging(record: logging.LogRecord) -> bool:
+    """TensorFlow warns that it renames an input with a dot, but the signatures keep the name."""
+    return "not a valid tf.function parameter name" not in record.getMessage()
 
 
 class _Reloaded(Engine):

@@ -19,7 +19,7 @@ Key = tuple[str, Form]
 # What follows from the batch size alone. A run fills it; later runs at that size skip the host's work.
 Memo = dict[Key, Any]
 
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
     "CheckIndices": check_indices,
     "AnyOf": lambda *flags: torch.stack(flags).any()[None],
