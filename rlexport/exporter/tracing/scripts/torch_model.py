@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import inspect
 import io
-import sys
-from functools import partial, reduce
 from typing import Any, Callable
 
 import numpy as np
@@ -15,6 +13,7 @@ from ..exchange import Refusal
 from . import nests
 from .subject import Request, Subject, as_array, weights_misfit
 from .torch_branches import refuse_branches
+from .torch_gaps import fill_exporter_gaps
 
 _OPSETS = range(18, 8, -1)
 
@@ -87,28 +86,9 @@ def _load(model: Any, weights: dict[str, Any]) -> None:
     model.load_state_dict({name: torch.from_numpy(np.array(array)) for name, array in weights.items()})
 
 
-def _broadcast(*tensors: Any) -> tuple[Any, ...]:
-    """Every distribution broadcasts its parameters, with an operator that old exporters lack."""
-    whole = sum(torch.zeros_like(item, dtype=torch.float32) for item in tensors)
-    return tuple(item.expand_as(whole) for item in tensors)
-
-
-def _concatenate(plain: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
-    """Old exporters forget that torch promotes the parts to one type, as it does a one-hot action."""
-    common = reduce(torch.promote_types, (item.dtype for item in tensors))
-    return plain([item.to(common) for item in tensors], *arguments, **options)
-
-
 def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs: dict[str, Any]) -> bytes:
     """With the tracing exporter: every torch has it, and it puts no paths in the graph."""
-    import torch.onnx.utils
-
-    # It imports the onnx package only to look for custom functions, and an old environment may lack that.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.onnx") and "_add_onnxscript_fn" in vars(module):
-            vars(module)["_add_onnxscript_fn"] = lambda proto, *_: proto
-    if int(torch.__version__.partition(".")[0]) < 2:
-        torch.broadcast_tensors, torch.cat = _broadcast, partial(_concatenate, torch.cat)
+    fill_exporter_gaps()
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     for opset in _OPSETS:
         file = io.BytesIO()
