@@ -16,6 +16,7 @@ from rlexport.exporter.tracing.child import Python, run_script
 from rlexport.exporter.tracing.verifying.comparison import Comparison, compare
 from rlexport.exporter.tracing.verifying.episodes import draw_episode, needs_ordered_dicts
 from rlexport.formats.errors import Error, listing
+from rlexport.formats.spaces import KeyPath, Space, leaves
 from rlexport.formats.spec import Spec
 from rlexport.runtime.local import LocalPolicy
 
@@ -109,10 +110,18 @@ def _spaces(spec: Spec, checkpoint: Checkpoint) -> dict[str, Any]:
     pairs = {name: (entry.observation_space, entry.action_space) for name, entry in spec.policies.items()}
     for name, stored in checkpoint.policies.items():
         observed, acted = pairs.get(name, (stored.observation_space, None))
+        if acted and stored.action_space and _paths(acted) != _paths(stored.action_space):
+            raise Error(
+                "mismatch", f"The artifact's actions are {acted}, and the checkpoint's {stored.action_space}."
+            )
         if observed and (acted := stored.action_space or acted):
             pairs[name] = observed, acted
     plain: dict[str, Any] = msgspec.to_builtins(pairs)
     return plain
+
+
+def _paths(space: Space, *, sort: bool = True) -> list[KeyPath]:
+    return [path for path, _ in leaves(space, sort=sort)]
 
 
 def _module_folders(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, str]:
@@ -158,6 +167,9 @@ def _notes(spec: Spec, names: list[str], checkpoint: Checkpoint, result: Mapping
     for name in names:
         for deviation in spec.policies[name].deviations:
             yield f"{deviation} RLlib was made to do the same for this comparison."
+        observed = spec.policies[name].observation_space
+        if checkpoint.layout != "rlmodule" and _paths(observed) != _paths(observed, sort=False):
+            yield "The observation's keys are unsorted. This can't confirm the order that your environment gave them."
         if (stored := checkpoint.policies.get(name)) is None:
             continue
         if stored.config_kind is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...exchange import Refusal
 from .release import DEFAULT_ID, as_dict
 from .unpickling import Loader
 
@@ -25,6 +26,10 @@ def load(request: dict[str, Any], loader: Loader) -> Saved:
     if state is None and not (path / "policies").is_dir():
         state = loader.state(path, "policy_state")
     state = state or {}
+    if "fs_checkpoint" in state or "checkpoint_name" in state:
+        raise Refusal(
+            "unsupported", "This file holds a packed checkpoint. Give --against the folder that RLlib saves."
+        )
     if "policy_spec" in state:
         return _from_policies({request["stored_ids"][0]: state}, {}, {})
     if "filter" in state:  # ES and ARS.

@@ -15,7 +15,7 @@ from .replay import Script, Solo, Team, registered
 
 _NO_MORE = ("num_workers", "num_env_runners", "num_gpus", "num_gpus_per_worker", "num_gpus_per_env_runner")
 # None of these changes an action. A release gets those that it knows.
-_ALONE = {
+_ALONE: dict[str, Any] = {
     **dict.fromkeys(_NO_MORE, 0),
     **dict.fromkeys(("num_envs_per_worker", "num_envs_per_env_runner"), 1),
     **dict.fromkeys(("sample_async", "remote_worker_envs", "monitor", "record_env", "render_env"), False),
