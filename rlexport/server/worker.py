@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import signal
 import socket
 import sys
@@ -19,6 +20,8 @@ from rlexport.server.settings import ProcessSettings
 MAX_HEADER_BYTES = 2**16
 # Longer than a load balancer's usual 60 s, so that it never reuses a connection that is just closing.
 _KEEP_ALIVE = 75
+# Java's HttpClient sends this by default, and the parser would then drop the body.
+_HTTP2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r|$)", re.IGNORECASE)
 
 
 class _Connection(HttpToolsProtocol):
@@ -39,6 +42,9 @@ class _Connection(HttpToolsProtocol):
                 self.send_400_response(f"The headers are past the limit of {MAX_HEADER_BYTES} bytes.")
                 return
             self._header_bytes += len(data)
+            if data.find(b"h2c", 0, 4096) >= 0:
+                head, gap, rest = data.partition(b"\r\n\r\n")
+                data = _HTTP2_OFFER.sub(b"", head) + gap + rest
         super().data_received(data)
 
     def on_headers_complete(self) -> None:

@@ -26,9 +26,10 @@ MSGPACK = {"content-type": "application/x-msgpack"}
         (json.dumps({**BODY, "observation": [1.0, 0e0, -0.0, -1.0], "seed": 3.0}), {}),
         (json.dumps({**BODY, "version": None, "policy": None, "explore": None, "seed": None}), {}),
         (gzip.compress(TEXT.encode()), {"content-encoding": "gzip"}),
+        (TEXT, {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}),
         ([TEXT[:9].encode(), TEXT[9:].encode()], {}),
     ],
-    ids=["curl", "no type", "mark", "utf-16", "crlf", "floats", "nulls", "gzip", "chunked"],
+    ids=["curl", "no type", "mark", "utf-16", "crlf", "floats", "nulls", "gzip", "java", "chunked"],
 )
 def test_the_form_does_not_change_the_answer(zoo, content, headers):
     assert zoo.http.post("/act", content=content, headers=headers).json() == zoo.act(**BODY)

@@ -11,6 +11,8 @@ from pathlib import Path
 import httpx
 import pytest
 import typer.main
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from rlexport import Error
 from rlexport.cli import app
@@ -104,6 +106,7 @@ def test_sigterm_fails_readiness_and_then_drains(cartpole, workers):
     with (
         serving(cartpole.path, "--workers", workers, "--drain", 1.5) as server,
         socket.create_connection(("127.0.0.1", server.port), 30) as slow,
+        connect(server.ws_url) as episode,
     ):
         slow.sendall(b"POST /act HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body))
         server.process.terminate()
@@ -118,6 +121,8 @@ def test_sigterm_fails_readiness_and_then_drains(cartpole, workers):
         slow.sendall(body)
         assert slow.recv(12) == b"HTTP/1.1 200"
         assert server.process.wait(30) == 0
+        with pytest.raises(ConnectionClosed, match="1012"):
+            episode.recv(30)
 
 
 @posix_only
