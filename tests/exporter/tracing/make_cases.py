@@ -109,6 +109,7 @@ def with_spec(spec):
 
 
 def main(names):
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then takes loopback for its address.
     import ray
     import release
 
