@@ -45,6 +45,7 @@ class Socket:
                     proxy=None if address.is_local else True,
                     open_timeout=address.timeout,
                     close_timeout=1,
+                    ping_interval=None,  # Its pings draw from `random`, which the caller may have seeded.
                     compression=None,
                     max_size=None,
                 )

@@ -8,7 +8,7 @@ from tests.contract.kinds import LSTM, MULTI_AGENT, NESTED_OBSERVATIONS
 QUICK = ["--engine", "onnxruntime", "--device", "cpu", "--seconds", 0.01]
 
 
-@pytest.mark.parametrize("name", [LSTM, NESTED_OBSERVATIONS])
+@pytest.mark.parametrize("name", [LSTM, pytest.param(NESTED_OBSERVATIONS, marks=pytest.mark.slow)])
 def test_json_has_a_timing_for_each_batch_and_says_what_was_skipped(converted, name):
     options = ["--batch", 1, "--batch", 3, "--threads", 1, "--device", "cuda:99", "--json"]
     report = json.loads(run_cli("bench", converted(name).path, *QUICK, *options).stdout)
@@ -21,6 +21,7 @@ def test_json_has_a_timing_for_each_batch_and_says_what_was_skipped(converted, n
     assert [(item["device"], item["code"]) for item in report["skipped"]] == [("cuda:99", "no-device")]
 
 
+@pytest.mark.slow
 def test_the_table_has_the_default_batches(converted):
     lines = run_cli("bench", converted(MULTI_AGENT).path, "--policy", "signal", *QUICK).stdout.splitlines()
     assert "signal" in lines[0]

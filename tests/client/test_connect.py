@@ -141,6 +141,7 @@ def test_new_episodes_follow_an_update_and_begun_ones_stay(connect, converted, m
         assert policy.artifact_id == converted(NEW).id
 
 
+@pytest.mark.slow
 def test_a_restart_loses_only_the_state_that_the_server_kept(converted):
     with serving(converted(LSTM).path) as first:
         carried, kept = (rlexport.connect(url).episode() for url in (first.url, first.ws_url))
