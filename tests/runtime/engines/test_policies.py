@@ -54,7 +54,7 @@ def with_buckets(bundle, record=lambda work: work):
 
 @pytest.mark.parametrize("engine", ["torch", "tensorflow"])
 @pytest.mark.parametrize(
-    "case", [case for case in all_cases() if not case.is_traced], ids=lambda case: case.name
+    "case", [case for case in all_cases() if case.converts_plainly], ids=lambda case: case.name
 )
 def test_matches_rllib(case, engine, converted):
     for policy_id in case.facts["spaces"]:

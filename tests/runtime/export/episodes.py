@@ -11,7 +11,7 @@ from rlexport.formats.artifact import read_bundle
 from tests.cases import all_cases, assert_same
 
 LSTM = "2.61.0-ppo-torch-lstm-prev-action-reward"
-BUILT_IN = [case for case in all_cases() if not case.is_traced]
+BUILT_IN = [case for case in all_cases() if case.converts_plainly]
 
 
 def first_policy(case, converted):
