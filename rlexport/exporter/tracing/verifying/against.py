@@ -60,6 +60,7 @@ def verify_against(
             key: value for key, value in settings.items() if key.partition(".")[0] not in _NOT_RLLIBS
         },
         "code": code,
+        "is_eager": spec.source.framework == "tf2",
         "spaces": _spaces(spec, checkpoint),
         "agents": {name: list(policy.agents) for name, policy in spec.policies.items()},
         "take_the_mode": any(spec.policies[name].deviations for name in policies),

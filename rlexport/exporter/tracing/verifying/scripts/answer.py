@@ -18,6 +18,8 @@ from .unpickling import Loader
 
 def main(request: dict[str, Any]) -> dict[str, Any]:
     stay_local()
+    if request["is_eager"]:  # RLlib would do this too late: unpickling a variable makes a graph.
+        importlib.import_module("tensorflow").compat.v1.enable_eager_execution()
     if request["code"]:
         import_code(request["code"])
     if request["take_the_mode"]:

@@ -47,6 +47,7 @@ def play(script: Script, request: dict[str, Any], loader: Loader) -> None:
         replace(connector, "_update_stats", False)
     for module in modules.values():
         _listen(module, script)
+    script.rewind()
     with torch.no_grad():
         while True:
             runner.sample(num_episodes=1, explore=False)

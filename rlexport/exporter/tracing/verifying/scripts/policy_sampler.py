@@ -31,6 +31,7 @@ def play(script: Script, request: dict[str, Any], loader: Loader) -> None:
     for name in list(worker.policy_map.keys()):
         worker.policy_map[name].set_state(saved.states[name])
         _act_greedily(worker.policy_map[name])
+    script.rewind()
     while True:
         worker.sampler.next()
 

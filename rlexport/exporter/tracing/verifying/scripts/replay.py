@@ -10,6 +10,7 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.tune.registry import register_env
 
+from ...exchange import Refusal
 from .release import RELEASE, gym
 
 _GYMNASIUM = gym.__name__ == "gymnasium"
@@ -27,7 +28,11 @@ class Script:
     def __init__(self, episodes: list[dict[str, Any]]) -> None:
         Script.current = self
         self.episodes = episodes
-        self.answers: list[list[dict[str, Any]]] = [[] for _ in episodes]
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Some releases try the environment out while they build the sampler, whatever the config says."""
+        self.answers: list[list[dict[str, Any]]] = [[] for _ in self.episodes]
         self._at = 0
         self._outputs: dict[str, Any] = {}
 
@@ -44,7 +49,11 @@ class Script:
         self._outputs = {name: plain(value).ravel() for name, value in outputs.items() if value is not None}
 
     def reset(self) -> Any:
-        """A reset before the first step, as environment checks make, starts the same episode again."""
+        """A reset before the first step starts the same episode again."""
+        if 0 < len(self.answers[self._at]) < len(self.episode["rewards"]):
+            raise Refusal(
+                "unsupported", "RLlib's sampler broke an episode off, so its answers can't be compared."
+            )
         if self.answers[self._at]:
             self._at += 1
         return self._observation()
