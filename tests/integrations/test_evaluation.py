@@ -76,6 +76,7 @@ def test_every_way_to_give_the_policy_and_the_environment(converted, tmp_path):
         assert rlexport.evaluate(source, env, episodes=2).returns == expected
 
 
+@pytest.mark.slow
 def test_a_served_policy(converted):
     options = {"env_config": {"size": 5, "actions": gymnasium.spaces.Discrete(3)}, "envs": 2, "explore": True}
     with serving(converted(LSTM).path) as server:
@@ -234,6 +235,7 @@ def test_the_command_shows_a_workers_traceback(cartpole):
     assert "arena.py" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_reports_each_policy(converted):
     options = ["--env", f"{ENVS}:Crossing", "--agent", "car_*=driver"]
     lines = run_cli("eval", converted(TEAM).path, *options, cwd=ROOT).stdout.splitlines()

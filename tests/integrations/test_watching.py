@@ -111,6 +111,7 @@ def test_it_removes_only_what_it_wrote(run, models, cartpole):
     assert sorted(versions(model)) == ["11", "8", "9", "v07"]
 
 
+@pytest.mark.slow
 def test_a_version_by_someone_else_must_be_beaten(run, models, cartpole):
     shutil.copytree(cartpole, models / "run" / "1")
     save(WEAK[0], run, 0)
@@ -119,6 +120,7 @@ def test_a_version_by_someone_else_must_be_beaten(run, models, cartpole):
 
 
 @pytest.mark.parametrize("case", [GRID, PBT], ids=lambda case: case.name)
+@pytest.mark.slow
 def test_without_an_environment_tunes_metric_decides(case, models, tmp_path, converted):
     options = ["-o", models, "--name", "best", "--keep", 1, "--tensorboard", tmp_path / "board", "--once"]
     done = run_cli("watch", case.folder / case.facts["experiment"], *options)
@@ -138,6 +140,7 @@ def test_each_policy_gets_a_run_and_one_decides(run, models, tmp_path, caplog):
     assert "info/pay 10, published as" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_environment_gives_the_spaces_that_a_checkpoint_lacks(models, converted):
     case = Case("1.4.1-ppo-torch-bare")
     policy = rlexport.load(converted(case.name))
@@ -146,6 +149,7 @@ def test_the_environment_gives_the_spaces_that_a_checkpoint_lacks(models, conver
     assert (watching.failures, watching.published) == ({}, [models / "old" / "1"])
 
 
+@pytest.mark.slow
 def test_a_failing_checkpoint_stops_no_other(run, models):
     save(Case("2.61.0-sac-torch-pendulum").checkpoint, run, 0), save(STRONG, run, 1)
     done = run_cli("watch", run, "-o", models, "--env", "CartPole-v1", "--episodes", 1, "--once")
@@ -171,6 +175,7 @@ def test_wrong_options_are_told_at_the_start(run, models, options, expected):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Needs SIGTERM.")
+@pytest.mark.slow
 def test_one_watcher_at_a_time_and_a_kill_frees_the_folder(run, models):
     command = [
         sys.executable,
