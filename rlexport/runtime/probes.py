@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from rlexport.formats.artifact import Bundle, decode_tensors
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import PROBES_FILE, GraphName
-from rlexport.runtime.engines.base import Engine
+
+if TYPE_CHECKING:  # The engines' package imports this module.
+    from rlexport.runtime.engines.base import Engine
 
 TOLERANCE = 1e-4
 # For a reduced precision. Past this, the network's numbers don't fit it.
@@ -33,7 +36,7 @@ def row_differences(found: Array, expected: Array) -> Array:
 
 
 def probe_differences(
-    bundle: Bundle, engine: Engine, graphs: Iterable[GraphName] | None = None
+    bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] | None = None
 ) -> dict[str, float]:
     """The largest difference in each output, by `graph/output`."""
     probes = decode_tensors(bundle.probes, PROBES_FILE)
@@ -65,7 +68,7 @@ def probe_differences(
     return differences
 
 
-def replay_probes(bundle: Bundle, engine: Engine, graphs: Iterable[GraphName] | None = None) -> None:
+def replay_probes(bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] | None = None) -> None:
     differences = probe_differences(bundle, engine, graphs)
     if engine.precision == "float32":
         _require(differences, TOLERANCE, engine, "Use another engine or device.")
@@ -83,7 +86,7 @@ def replay_probes(bundle: Bundle, engine: Engine, graphs: Iterable[GraphName] | 
     )
 
 
-def _require(differences: dict[str, float], tolerance: float, engine: Engine, cure: str) -> None:
+def _require(differences: dict[str, float], tolerance: float, engine: "Engine", cure: str) -> None:
     output, worst = max(differences.items(), key=lambda item: item[1])
     if worst > tolerance:
         raise Error(
