@@ -135,9 +135,12 @@ def _continuous(inputs: Node, uniform: Node | None, rule: ActionRule) -> tuple[N
         normal = apply("Sqrt", apply("Log", radius) * -2) * apply("Cos", angle * math.tau)
         action = action + apply("Exp", log_std) * normal
         density = normal * normal * -0.5 - log_std - math.log(math.tau) / 2
+    if squashed and density is not None:
+        # The slope of tanh, in a form that keeps its digits where 1 - tanh^2 would lose them.
+        decay = apply("Exp", apply("Abs", action) * -2)
+        density = density - apply("Log", decay * 4 / ((decay + 1) * (decay + 1)) + _SMALL)
     if squashed and (density is not None or rule.squashes_mode):
         action = apply("Tanh", action)
-        density = None if density is None else density - apply("Log", 1 - action * action + _SMALL)
     return action, [] if density is None else [reduce("ReduceSum", density)]
 
 

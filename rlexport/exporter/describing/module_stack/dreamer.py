@@ -44,7 +44,7 @@ def dreamer(parts: Parts, x: Node, space: Space) -> Network:
     weights = parts.weights
     if not weights.is_torch:
         raise Error(
-            "unsupported", "DreamerV3 is supported in torch, from Ray 2.50 on, and not in TensorFlow."
+            "unsupported", "DreamerV3 is supported in torch, from Ray 2.49 on, and not in TensorFlow."
         )
     if not isinstance(space, Box | Discrete):
         raise Error("mismatch", f"DreamerV3 needs a Box or Discrete action space, not {space}.")
