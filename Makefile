@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 export ORT_DISABLE_TELEMETRY := 1
+export RAY_USAGE_STATS_ENABLED := 0
+# Keeps Ray on 127.0.0.1, on Linux too.
+export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER := 0
 
 .PHONY: bench soak demo test test-slow lint
 
@@ -24,8 +27,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.acting
-	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python benchmarks/large_checkpoints.py
+	$(BIN)/python -m benchmarks.evaluation
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.large_checkpoints
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak

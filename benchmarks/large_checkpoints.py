@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from processes import medians
+from benchmarks.processes import medians
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "cartpole-checkpoint"
 WIDTH = 1250

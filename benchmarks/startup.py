@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from processes import medians, run_once
+from benchmarks.processes import medians, run_once
 
 CHECKPOINT = Path(__file__).resolve().parents[1] / "examples" / "cartpole-checkpoint"
 MODULE = CHECKPOINT / "learner_group" / "learner" / "rl_module" / "default_policy"

@@ -4,11 +4,11 @@ The names here are the whole public API. Every submodule is private.
 """
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from rlexport.client.remote import connect as connect
     from rlexport.exporter.convert import convert as convert
     from rlexport.formats.artifact import Artifact as Artifact

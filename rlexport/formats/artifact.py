@@ -53,6 +53,8 @@ class Artifact(os.PathLike[str]):
     def __fspath__(self) -> str:
         return str(self._path)
 
+    __str__ = __fspath__
+
     def __repr__(self) -> str:
         return f"Artifact({str(self._path)!r})"
 

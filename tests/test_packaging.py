@@ -1,0 +1,82 @@
+"""Installing as users do: into a new environment, away from the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+
+import rlexport
+from tests.cases import CARTPOLE, Case, run_cli
+
+ROOT = Path(__file__).parents[1]
+PYENV = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_one_typed_package(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert {name.split("/")[0] for name in names} == {
+        "rlexport",
+        f"rlexport-{rlexport.__version__}.dist-info",
+    }
+    assert "rlexport/py.typed" in names
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="The paths are a Unix environment's.")
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+def test_both_installs_convert_and_serve(wheel, version, tmp_path):
+    python = next(PYENV.glob(f"versions/{version}.*/bin/python"), None) or shutil.which(f"python{version}")
+    if not python:
+        pytest.skip(f"Python {version} is not installed.")
+    subprocess.run([python, "-m", "venv", tmp_path / "env"], check=True)
+    pip, command = (tmp_path / "env" / "bin" / name for name in ("pip", "rlexport"))
+    for source in (wheel, f"git+{ROOT.as_uri()}"):
+        subprocess.run([pip, "install", "-q", "--no-compile", source], check=True, cwd=tmp_path)
+        convert = [command, "convert", Case(CARTPOLE).checkpoint, "-o", "model", "--overwrite"]
+        subprocess.run(convert, check=True, cwd=tmp_path)
+        assert_serves(command, tmp_path)
+        evaluate = [command, "eval", "model", "--env", "CartPole-v1"]
+        assert "`eval` extra" in subprocess.run(evaluate, cwd=tmp_path, capture_output=True, text=True).stderr
+        subprocess.run([pip, "uninstall", "-qy", "rlexport"], check=True, cwd=tmp_path)
+
+
+def assert_serves(command, folder):
+    serve = [command, "serve", "model", "--port", "0", "--drain", "0"]
+    with subprocess.Popen(serve, cwd=folder, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(
+                found[1]
+                for line in server.stderr
+                if (found := re.search(r"Serving on (http://[\d.:]+)", line))
+            )
+            with httpx.Client(base_url=url, trust_env=False) as http:
+                assert http.post("/act", json={"observation": [0, 0, 0.1, 0]}).json()["action"] == 1
+                assert "<html" in http.get("/").text
+        finally:
+            server.terminate()
+
+
+def test_help_imports_nothing_heavy():
+    imported = run_cli("--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert not re.search(r"\| +(numpy|onnx|onnxruntime|fastapi|httpx|rich)$", imported, re.MULTILINE)
+
+
+def test_version_and_completion():
+    assert run_cli("--version").stdout == f"rlexport {rlexport.__version__}\n"
+    words = {"_RLEXPORT_COMPLETE": "complete_bash", "COMP_WORDS": "rlexport convert --ov", "COMP_CWORD": "2"}
+    assert run_cli(env={**os.environ, **words}).stdout.split() == ["--overwrite"]
