@@ -9,6 +9,7 @@ CHECKPOINT = Path(__file__).resolve().parents[1] / "examples" / "cartpole-checkp
 MODULE = CHECKPOINT / "learner_group" / "learner" / "rl_module" / "default_policy"
 RLLIB = """
 import sys, torch
+sys.modules["tensorflow"] = None  # RLlib would import it for nothing, which doubles its time.
 from ray.rllib.core.rl_module.rl_module import RLModule
 RLModule.from_checkpoint(sys.argv[1]).forward_inference({"obs": torch.zeros(1, 4)})["action_dist_inputs"].argmax()
 """
