@@ -1,5 +1,6 @@
 """`rlexport convert`."""
 
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -108,7 +109,7 @@ def _convert_one(checkpoint: str, output: Path | None, options: dict[str, Any]) 
     from rlexport.formats.artifact import read_spec
 
     artifact = convert(checkpoint, output, **options)
-    shown, spec = output or artifact.path.name, read_spec(artifact.path)
+    shown, spec = output or os.path.relpath(artifact.path), read_spec(artifact.path)
     print(printable(f"Converted {spec.source.checkpoint} to {shown} (id {spec.id})"))
     print_summary(spec.source, spec.policies)
     print(f"Next: {command_line('rlexport', 'serve', shown)}")

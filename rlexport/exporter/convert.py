@@ -73,7 +73,7 @@ def convert(
 
             description = describe_keras(path or checkpoint, hints)
         _report_assumptions(description, strict)
-        target = Path(default_name(description.source) if output is None else output)
+        target = _default_output(description.source, path) if output is None else Path(output)
         if path:
             require_outside(path, target)
         with staged(target, overwrite=overwrite) as stage:
@@ -113,10 +113,13 @@ def is_keras_file(path: Path) -> bool:
     return path.suffix.lower() in (".keras", ".h5", ".hdf5") and path.is_file()
 
 
-def default_name(source: Source) -> str:
+def _default_output(source: Source, checkpoint: Path | None) -> Path:
     """Such as ppo-cartpole-v1. A checkpoint's own name, such as checkpoint_000012, says too little."""
     env = (source.env or "policy").rpartition(".")[2]
-    return re.sub(r"[^a-z0-9]+", "-", f"{source.algorithm}-{env}".lower()).strip("-")
+    name = re.sub(r"[^a-z0-9]+", "-", f"{source.algorithm}-{env}".lower()).strip("-")
+    if checkpoint and Path.cwd().is_relative_to(checkpoint.resolve()):
+        return checkpoint.resolve().parent / name  # The checkpoint itself is never changed.
+    return Path(name)
 
 
 def require_outside(checkpoint: Path, target: Path) -> None:

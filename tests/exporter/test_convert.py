@@ -79,6 +79,8 @@ def test_the_output_stays_clear_of_the_checkpoint(tmp_path, output):
 def test_without_an_output_it_is_named_after_the_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert rlexport.convert(Case(CARTPOLE).checkpoint).path == tmp_path / "ppo-cartpole-v1"
+    monkeypatch.chdir(edited(tmp_path / "run", env="Maze-v0"))
+    assert rlexport.convert(".").path == tmp_path / "run" / "ppo-maze-v0"
 
 
 def test_assumptions_warn_stay_in_the_spec_and_can_be_settled(tmp_path):

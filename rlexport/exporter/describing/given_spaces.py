@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from rlexport.formats.gym_spaces import from_gym
 from rlexport.formats.spaces import Space
 
 _MAX_FILE_BYTES = 2**26
+_TYPES = {kind.__name__.lower(): kind.__name__ for kind in get_args(Space)}
 _FORM = '{"observation": SPACE, "action": SPACE}, or that under each policy\'s id'
 
 
@@ -98,6 +99,9 @@ def _tidy(value: Any) -> Any:
             tidy[key] = bound[0] if len(bound) == 1 else bound
             if np.ndim(value[key]) and "shape" not in tidy:
                 tidy["shape"] = list(np.shape(value[key]))
+    tidy["type"] = _TYPES.get(str(tidy.get("type")).strip().lower(), tidy.get("type"))
+    if tidy["type"] not in _TYPES.values():
+        raise ValueError(f"`type` is {brief(tidy['type'])}, and must be one of {', '.join(_TYPES.values())}")
     if isinstance(tidy.get("shape"), int):
         tidy["shape"] = [tidy["shape"]]
     inner = tidy.get("spaces")

@@ -34,7 +34,7 @@ def embed(graph: onnx.GraphProto, inputs: Mapping[str, Node], stored: Mapping[st
             result = Node("output", (node,), (), attributes={"index": index, "count": len(item.output)})
             if name:
                 nodes[name] = node if len(item.output) == 1 else result
-    outputs = {item.name: node for item in graph.output if (node := nodes[item.name])}
+    outputs = {item.name: found for item in graph.output if (found := nodes[item.name])}
     _name_weights(
         [node for node in in_order(outputs.values(), {}) if node.op == "weight" and not node.name], stored
     )

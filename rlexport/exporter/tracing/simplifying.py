@@ -123,7 +123,8 @@ def _constants(graph: onnx.GraphProto, feeds: Sequence[Mapping[str, Array]]) -> 
     """The tensors that the inputs' values never reach, and that come out the same at each batch size."""
     stored = {tensor.name for tensor in graph.initializer}
     inputs = [item for item in graph.input if item.name not in stored]
-    varying, candidates = {item.name for item in inputs}, []
+    varying = {item.name for item in inputs}
+    candidates: list[str] = []
     for node in graph.node:
         if node.op_type.startswith(_RANDOM) or (node.op_type not in _SHAPE_ONLY and _needs(node) & varying):
             varying.update(node.output)

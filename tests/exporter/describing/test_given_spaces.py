@@ -25,7 +25,7 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
 
 @pytest.mark.parametrize("high", [float("inf"), "Infinity", "+inf", [["inf"]]])
 def test_bounds_as_people_write_them(high):
-    observation = {"type": "Box", "shape": [2, 1], "low": [[0], [1]], "high": high}
+    observation = {"type": "box", "shape": [2, 1], "low": [[0], [1]], "high": high}
     assert read_spaces({"observation_space": observation, "action_space": CLEAN["action"]}) == {None: PAIR}
 
 
