@@ -15,7 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow --durations 25
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

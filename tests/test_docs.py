@@ -101,7 +101,6 @@ def commands(language, text):
 )
 def test_commands_and_snippets_run(page, port, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     Path("ray_results").mkdir()
     experiment = CASES / "2.61.0-ppo-torch-grid-search" / "run"
@@ -116,7 +115,7 @@ def test_commands_and_snippets_run(page, port, tmp_path, monkeypatch):
 
     shell, python, served = ["set -e", 'curl() { command curl --fail-with-body --noproxy "*" "$@"; }'], [], []
     for language, text in blocks(page, "sh", "console", "python"):
-        text = text.replace(":8000", f":{port}")
+        text = text.replace(":8000", f":{port}").replace("~/", f"{tmp_path}/")
         if named := re.match(r"# (\w+\.py)\n", text):
             Path(named[1]).write_text(text)
         elif language == "python":
