@@ -76,7 +76,6 @@ def evaluate(
         engine=artifact._runner.options
         if isinstance(artifact, LocalPolicy)
         else EngineOptions(engine, device),
-        log_level=logging.root.getEffectiveLevel(),
     )
     return run(artifact, options, progress=progress)
 

@@ -41,7 +41,7 @@ class Options:
     ray: str | None = None
     python: str | os.PathLike[str] | None = None
     engine: EngineOptions = field(default_factory=EngineOptions)
-    log_level: int = logging.WARNING
+    log_level: int = field(default_factory=logging.root.getEffectiveLevel)
 
     def __post_init__(self) -> None:
         for name, (low, high) in _LIMITS.items():

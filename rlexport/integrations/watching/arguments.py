@@ -1,6 +1,5 @@
 """The options that the command, `watch` and the Tune callback share."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,7 +59,6 @@ def make_plan(
             ray=ray,
             python=python,
             engine=EngineOptions(engine, device),
-            log_level=logging.root.getEffectiveLevel(),
         )
     elif (
         env_config
