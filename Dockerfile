@@ -1,5 +1,5 @@
 # docker build -t rlexport .                    ONNX Runtime on the CPU
-# docker build -t rlexport:gpu --target gpu .   with the torch engine, for NVIDIA cards
+# docker build -t rlexport:gpu --target gpu .   with the torch engine, for NVIDIA GPUs
 ARG PYTHON=3.12
 
 FROM python:${PYTHON}-slim AS build

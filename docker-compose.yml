@@ -1,5 +1,5 @@
 # docker compose up                                     the CartPole example, on port 8000
-# docker compose --profile gpu up gpu                   the same on an NVIDIA card, on port 8001
+# docker compose --profile gpu up gpu                   the same on an NVIDIA GPU, on port 8001
 # EXPERIMENT=~/ray_results/PPO docker compose --profile watch up watch watched
 #                                                       a training run's checkpoints, on port 8002
 name: rlexport

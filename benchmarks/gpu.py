@@ -1,4 +1,4 @@
-"""The torch engine on a card, against eager torch on the same card and ONNX Runtime on the CPU.
+"""The torch engine on a GPU, against eager torch on the same GPU and ONNX Runtime on the CPU.
 
 Run it as `python -m benchmarks.gpu`. Every time is from NumPy observations to actions on the host.
 `--device cpu` only rehearses the script.
@@ -12,7 +12,7 @@ import numpy as np
 
 import rlexport
 from benchmarks import models
-from rlexport.runtime.engines.cards import find_card
+from rlexport.runtime.engines.gpus import find_gpu
 from rlexport.runtime.probes import TOLERANCE, row_differences
 from rlexport.runtime.timing import sample_batch, step_call, time_calls
 
@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES)
     parser.add_argument("--seconds", type=float, default=1, help="for each measurement")
     options = parser.parse_args()
-    hardware = "the CPU" if options.device == "cpu" else find_card(options.device).name
+    hardware = "the CPU" if options.device == "cpu" else find_gpu(options.device).name
 
     import torch
 

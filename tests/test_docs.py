@@ -30,7 +30,7 @@ PAGE_OF = {
     "verify": "verifying",
     "watch": "training-loop",
 }
-# What needs a card, a cluster, a container engine or an old Python, or has a test of its own.
+# What needs a GPU, a cluster, a container engine or an old Python, or has a test of its own.
 NOT_RUN = re.compile(
     r"(docker|kubectl|make|pip|git|pytest|python|npm|serve run|\.ci/run) |.*(\| node |--device cuda|--python )"
 )

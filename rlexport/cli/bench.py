@@ -78,10 +78,10 @@ def bench(
 
 
 def _devices() -> list[str]:
-    from rlexport.runtime.engines.cards import list_cards
+    from rlexport.runtime.engines.gpus import list_gpus
 
     with suppress(Error):
-        return ["cpu", *(card.device for card in list_cards())]
+        return ["cpu", *(gpu.device for gpu in list_gpus())]
     return ["cpu"]
 
 

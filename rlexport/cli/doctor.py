@@ -14,7 +14,7 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fals
     from rlexport.runtime.cpus import usable_cpus
     from rlexport.runtime.doctor import examine
 
-    cards, findings = examine()
+    gpus, findings = examine()
     python, system = platform.python_version(), f"{platform.system()} {platform.machine()}"
     if as_json:
         print_json(
@@ -23,16 +23,14 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fals
                 "python": python,
                 "system": system,
                 "cpus": usable_cpus(),
-                "cards": [
-                    {"device": card.device, "name": card.name, "memory": card.memory} for card in cards
-                ],
+                "cards": [{"device": gpu.device, "name": gpu.name, "memory": gpu.memory} for gpu in gpus],
                 "engines": [{**found._asdict(), "works": found.problem is None} for found in findings],
             }
         )
     else:
         print(f"rlexport {rlexport.__version__}, Python {python}, {system}, usable cores: {usable_cpus()}")
-        for card in cards:
-            print(printable(f"{card.device} is {card.name}, with {card.memory / 2**30:.1f} GiB"))
+        for gpu in gpus:
+            print(printable(f"{gpu.device} is {gpu.name}, with {gpu.memory / 2**30:.1f} GiB"))
         rows = [
             (found.engine, found.version or "-", found.device, found.problem or "works") for found in findings
         ]

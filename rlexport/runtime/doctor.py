@@ -14,7 +14,7 @@ from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.formats.spec import FORMAT, FORMAT_VERSION, Spec
 from rlexport.runtime.engines import start_engine
 from rlexport.runtime.engines.base import ENGINES, EngineOptions
-from rlexport.runtime.engines.cards import Card, list_cards
+from rlexport.runtime.engines.gpus import Gpu, list_gpus
 
 # A convolution and a matrix product, so that cuDNN and cuBLAS must both load.
 _NETWORK = f"""
@@ -41,25 +41,25 @@ def working_pairs() -> list[tuple[str, str]]:
     return [(found.engine, found.device) for found in examine()[1] if found.problem is None]
 
 
-def examine() -> tuple[list[Card], list[Finding]]:
-    """The cards, and how each engine fares on the CPU and on each of them."""
+def examine() -> tuple[list[Gpu], list[Finding]]:
+    """The GPUs, and how each engine fares on the CPU and on each of them."""
     try:
-        cards, no_cards = list_cards(), None
+        gpus, no_gpus = list_gpus(), None
     except Error as error:
-        cards, no_cards = [], error.message
+        gpus, no_gpus = [], error.message
     bundle, findings = _small_policy(), []
     for engine in ENGINES:
-        problems = {card.device if card else "cpu": _problem(engine, bundle, card) for card in (None, *cards)}
-        if no_cards:
-            problems["cuda"] = no_cards
+        problems = {gpu.device if gpu else "cpu": _problem(engine, bundle, gpu) for gpu in (None, *gpus)}
+        if no_gpus:
+            problems["cuda"] = no_gpus
         version = getattr(sys.modules.get(engine), "__version__", None)
         findings += [Finding(engine, version and str(version), *item) for item in problems.items()]
-    return cards, findings
+    return gpus, findings
 
 
-def _problem(engine: str, bundle: Bundle, card: Card | None) -> str | None:
+def _problem(engine: str, bundle: Bundle, gpu: Gpu | None) -> str | None:
     try:
-        start_engine(engine, bundle, EngineOptions(), card)
+        start_engine(engine, bundle, EngineOptions(), gpu)
     except Error as error:
         return error.message
     return None

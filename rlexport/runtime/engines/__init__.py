@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.errors import Error, brief, import_extra
 from rlexport.runtime.engines.base import ENGINES, Engine, EngineOptions
-from rlexport.runtime.engines.cards import Card, find_card, list_cards
+from rlexport.runtime.engines.gpus import Gpu, find_gpu, list_gpus
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
 from rlexport.runtime.probes import replay_probes
 
@@ -19,15 +19,15 @@ def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
     passed_over: list[Error] = []
     engine = None
     if options.device.startswith("cuda"):
-        engine = _first(bundle, options, [find_card(options.device)], passed_over)
+        engine = _first(bundle, options, [find_gpu(options.device)], passed_over)
     elif options.device == "auto":
         try:
-            cards = list_cards()
+            gpus = list_gpus()
         except Error as error:
             passed_over.append(error)
         else:
-            engine = _first(bundle, options, cards, passed_over)
-            if engine is None:  # Worth a warning: a card is there, and will idle.
+            engine = _first(bundle, options, gpus, passed_over)
+            if engine is None:  # Worth a warning: a GPU is there, and will idle.
                 _log.warning("No GPU runs this policy, so the CPU will. %s", _reasons(passed_over))
     failures = passed_over
     if engine is None and not options.device.startswith("cuda"):
@@ -45,8 +45,8 @@ def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
     return engine
 
 
-def engine_class(name: str) -> Callable[[Bundle, EngineOptions, Card | None], Engine]:
-    """Imports the engine's framework. The class takes the card to run on, or None for the CPU."""
+def engine_class(name: str) -> Callable[[Bundle, EngineOptions, Gpu | None], Engine]:
+    """Imports the engine's framework. The class takes the GPU to run on, or None for the CPU."""
     if name == "torch":
         import_extra("torch", "torch", "The torch engine")
         from rlexport.runtime.engines.on_torch.engine import TorchEngine
@@ -61,11 +61,11 @@ def engine_class(name: str) -> Callable[[Bundle, EngineOptions, Card | None], En
     return OnnxRuntimeEngine
 
 
-def start_engine(name: str, bundle: Bundle, options: EngineOptions, card: Card | None) -> Engine:
+def start_engine(name: str, bundle: Bundle, options: EngineOptions, gpu: Gpu | None) -> Engine:
     """This engine on this device, or an Error."""
-    device = card.device if card else "cpu"
+    device = gpu.device if gpu else "cpu"
     try:
-        engine = engine_class(name)(bundle, options, card)
+        engine = engine_class(name)(bundle, options, gpu)
         replay_probes(bundle, engine)
     except Error:
         raise
@@ -73,24 +73,24 @@ def start_engine(name: str, bundle: Bundle, options: EngineOptions, card: Card |
         if is_out_of_memory(error):
             raise no_memory(device) from error
         raise Error(
-            "no-device" if card else "unsupported",
+            "no-device" if gpu else "unsupported",
             f"{name} on {device} can't start ({brief(str(error), 300)}): use another engine or device.",
         ) from error
     return engine
 
 
 def _first(
-    bundle: Bundle, options: EngineOptions, cards: Sequence[Card | None], failures: list[Error]
+    bundle: Bundle, options: EngineOptions, gpus: Sequence[Gpu | None], failures: list[Error]
 ) -> Engine | None:
-    for card in cards:
-        order = _GPU_ORDER if card else ENGINES
+    for gpu in gpus:
+        order = _GPU_ORDER if gpu else ENGINES
         for name in order if options.engine == "auto" else [options.engine]:
             try:
-                return start_engine(name, bundle, options, card)
+                return start_engine(name, bundle, options, gpu)
             except Error as error:
                 # A copy, since the traceback would keep the failed engine's memory.
                 failures.append(Error(error.code, error.message))
-                if card is None and error.code not in ("unsupported", "needs-extra"):
+                if gpu is None and error.code not in ("unsupported", "needs-extra"):
                     return None  # On the CPU the fault is the artifact's, and no other engine would help.
     return None
 

@@ -35,7 +35,7 @@ class EngineOptions:
         if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise Error(
                 "bad-argument",
-                f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N' for card N, not {brief(self.device)}.",
+                f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N' for GPU N, not {brief(self.device)}.",
             )
         threads: object = 1 if self.threads is None else self.threads
         if not isinstance(threads, numbers.Integral) or not 1 <= int(threads) <= 1024:

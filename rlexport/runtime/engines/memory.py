@@ -26,7 +26,7 @@ _EXHAUSTED = re.compile(
 
 
 def read_cap(text: str, total: int) -> int:
-    """The bytes that a size such as 2GiB or 25% allows, on a card with `total` bytes."""
+    """The bytes that a size such as 2GiB or 25% allows, on a GPU with `total` bytes."""
     found = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*(%|[a-z]+)\s*", str(text).lower())
     number, unit = (float(found[1]), found[2]) if found else (0, "")
     if unit == "%" and 0 < number <= 100:
@@ -35,7 +35,7 @@ def read_cap(text: str, total: int) -> int:
         return min(total, int(number * _UNITS[unit]))
     raise Error(
         "bad-argument",
-        f"gpu_memory must be a size or a share of the card, such as 2GiB, 500MB or 25%, not {brief(text)}.",
+        f"gpu_memory must be a size or a share of the GPU, such as 2GiB, 500MB or 25%, not {brief(text)}.",
     )
 
 
@@ -53,7 +53,7 @@ def no_memory(device: str) -> Error:
         )
     return Error(
         "no-device",
-        f"{device} has too little free memory for this policy: end what else uses the card (nvidia-smi "
+        f"{device} has too little free memory for this policy: end what else uses the GPU (nvidia-smi "
         "lists it), raise --gpu-memory, or use --device cpu.",
     )
 

@@ -12,7 +12,7 @@ from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.base import Engine, EngineOptions, RowCall
-from rlexport.runtime.engines.cards import Card
+from rlexport.runtime.engines.gpus import Gpu
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory, run_splitting
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -97,10 +97,10 @@ class Session:
 class OnnxRuntimeEngine(Engine):
     name = "onnxruntime"
 
-    def __init__(self, bundle: Bundle, options: EngineOptions, card: Card | None = None) -> None:
-        self.device = card.device if card else "cpu"
+    def __init__(self, bundle: Bundle, options: EngineOptions, gpu: Gpu | None = None) -> None:
+        self.device = gpu.device if gpu else "cpu"
         threads = int(options.threads or usable_cpus())
-        cuda = _cuda_settings(card, options, len(bundle.graphs)) if card else None
+        cuda = _cuda_settings(gpu, options, len(bundle.graphs)) if gpu else None
         self._sessions = {
             name: Session(model, bundle.weights, bundle.policy.graphs[name], threads, cuda=cuda)
             for name, model in bundle.graphs.items()
@@ -112,11 +112,11 @@ class OnnxRuntimeEngine(Engine):
         return run_splitting(self._sessions[graph].run, inputs, self.device)
 
     def row_call(self, graph: GraphName) -> RowCall:
-        # On a card, a bound input is uploaded when it is bound, and later changes to it would go unseen.
+        # On a GPU, a bound input is uploaded when it is bound, and later changes to it would go unseen.
         return self._sessions[graph].row_call() if self.device == "cpu" else super().row_call(graph)
 
 
-def _cuda_settings(card: Card, options: EngineOptions, sessions: int) -> dict[str, Any]:
+def _cuda_settings(gpu: Gpu, options: EngineOptions, sessions: int) -> dict[str, Any]:
     if _CUDA not in onnxruntime.get_available_providers():
         raise Error(
             "no-device",
@@ -124,9 +124,9 @@ def _cuda_settings(card: Card, options: EngineOptions, sessions: int) -> dict[st
             "pip install 'onnxruntime-gpu[cuda,cudnn]'.",
         )
     onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
-    cap = card.cap(options.gpu_memory)
+    cap = gpu.cap(options.gpu_memory)
     return {
-        "device_id": card.number,
+        "device_id": gpu.number,
         "use_tf32": 0,
         "arena_extend_strategy": "kSameAsRequested",
         # The default times every algorithm for each new batch size, with all the memory that it can get.

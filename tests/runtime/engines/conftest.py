@@ -10,7 +10,7 @@ from onnx import numpy_helper
 import rlexport
 from rlexport.formats.errors import import_extra
 from rlexport.formats.graph_check import IR_VERSION, OPSET
-from rlexport.runtime.engines.cards import find_card
+from rlexport.runtime.engines.gpus import find_gpu
 from rlexport.runtime.engines.program import SETTINGS
 
 _TYPES = {"bool", "uint8", "int32", "int64", "float32", "float64"}
@@ -21,10 +21,10 @@ _NOT_OURS = re.compile(
 
 
 @pytest.fixture(scope="session")
-def card():
-    """The first card's name, where torch can use it."""
+def gpu():
+    """The first GPU's name, where torch can use it."""
     try:
-        found = find_card("cuda")
+        found = find_gpu("cuda")
         import_extra("torch", "torch", "This test")
         from rlexport.runtime.engines.on_torch.cuda import claim
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import rlexport
-from rlexport.runtime.engines import cards
+from rlexport.runtime.engines import gpus
 from tests.cases import run_cli
 
 OBSERVATION = [0.01, 0.02, -0.03, 0.04]
@@ -45,12 +45,12 @@ class Driver:
 def install(monkeypatch):
     """Puts a driver, or None, in place of this machine's."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(cards, "DRIVER", "no-such-driver")
+    monkeypatch.setattr(gpus, "DRIVER", "no-such-driver")
     real = ctypes.CDLL
 
     def install(driver):
         def load(name, *rest, **options):
-            return driver if driver and name == cards.DRIVER else real(name, *rest, **options)
+            return driver if driver and name == gpus.DRIVER else real(name, *rest, **options)
 
         monkeypatch.setattr(ctypes, "CDLL", load)
 
@@ -78,12 +78,12 @@ def refusal(artifact, **options):
     [
         (None, "cuda", "no NVIDIA driver here: install one"),
         (Driver(result=34), "cuda", "no NVIDIA driver"),
-        (Driver(result=100), "cuda", "finds no card"),
-        (Driver(), "cuda:0", "finds no card"),
+        (Driver(result=100), "cuda", "finds no GPU"),
+        (Driver(), "cuda:0", "finds no GPU"),
         (Driver(result=803), "cuda", "reboot"),
         (Driver(result=2), "cuda", "no memory"),
         (Driver(result=999), "cuda", "CUDA error 999"),
-        (Driver(["A10", "T4"]), "cuda:2", "no card cuda:2: choose from cuda:0 (A10), cuda:1 (T4)"),
+        (Driver(["A10", "T4"]), "cuda:2", "no GPU cuda:2: choose from cuda:0 (A10), cuda:1 (T4)"),
     ],
 )
 def test_cuda_never_falls_back(cartpole, install, driver, device, words):
@@ -94,13 +94,13 @@ def test_cuda_never_falls_back(cartpole, install, driver, device, words):
     assert ". " not in error.message
 
 
-def test_hidden_cards_are_blamed_on_the_variable(cartpole, install, monkeypatch):
+def test_hidden_gpus_are_blamed_on_the_variable(cartpole, install, monkeypatch):
     install(Driver(result=100))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "CUDA_VISIBLE_DEVICES=''" in refusal(cartpole, device="cuda").message
 
 
-def test_a_card_with_no_engine_for_it_names_each_cure(cartpole, install, base_install):
+def test_a_gpu_with_no_engine_for_it_names_each_cure(cartpole, install, base_install):
     install(Driver(["T4"]))
     error = refusal(cartpole, device="cuda")
     assert error.code == "no-device"
@@ -135,7 +135,7 @@ def test_onnxruntime_may_not_slip_to_the_cpu(cartpole, install, monkeypatch):
 
 def test_auto_without_a_driver_imports_no_framework(cartpole):
     script = (
-        "import sys, rlexport; from rlexport.runtime.engines import cards; cards.DRIVER = 'no-such-driver';"
+        "import sys, rlexport; from rlexport.runtime.engines import gpus; gpus.DRIVER = 'no-such-driver';"
         "rlexport.load(sys.argv[1], device='auto'); print({'torch', 'tensorflow', 'onnx'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script, cartpole], text=True).strip() == "set()"
@@ -198,7 +198,7 @@ def test_doctor_finds_all_three_engines():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("engine", "cure"), [("torch", "CUDA build"), ("tensorflow", "[and-cuda]")])
-def test_a_framework_that_cannot_use_the_card(cartpole, install, monkeypatch, engine, cure):
+def test_a_framework_that_cannot_use_the_gpu(cartpole, install, monkeypatch, engine, cure):
     monkeypatch.setattr("torch.version.cuda", None)
     install(Driver(["T4"] * 99))
     error = refusal(cartpole, engine=engine, device="cuda:98")

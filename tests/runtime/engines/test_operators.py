@@ -25,7 +25,7 @@ def run(request):
     if request.param != "torch-cuda":
         yield on_torch if request.param == "torch" else on_tensorflow
         return
-    device = request.getfixturevalue("card")
+    device = request.getfixturevalue("gpu")
     from rlexport.runtime.engines.on_torch.cuda import tf32
 
     with tf32(False):

@@ -180,33 +180,33 @@ def test_tensorflow_runs_with_eager_mode_off_as_rllib_leaves_it(converted):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime", "tensorflow"])
-def test_on_a_card(converted, card, engine, name, caplog):
-    if (engine, card) not in working_pairs():
-        pytest.skip(f"{engine} can't use {card}: see `rlexport doctor`.")
+def test_on_a_gpu(converted, gpu, engine, name, caplog):
+    if (engine, gpu) not in working_pairs():
+        pytest.skip(f"{engine} can't use {gpu}: see `rlexport doctor`.")
     bundle = read_bundle(converted(name).path, None)
-    assert_like_onnxruntime(open_engine(bundle, EngineOptions(engine, card)), bundle, [16, 5, 1, 256, 700])
-    Case(name).assert_matches(rlexport.load(converted(name), engine=engine, device=card))
+    assert_like_onnxruntime(open_engine(bundle, EngineOptions(engine, gpu)), bundle, [16, 5, 1, 256, 700])
+    Case(name).assert_matches(rlexport.load(converted(name), engine=engine, device=gpu))
     assert "No CUDA graph" not in caplog.text
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_outlive_another_policys(cartpole, card):
+def test_cuda_graphs_outlive_another_policys(cartpole, gpu):
     import torch
 
     old, new = (rlexport.load(cartpole, device="auto") for _ in range(2))
-    assert (new.engine, new.device) == ("torch", card)
+    assert (new.engine, new.device) == ("torch", gpu)
     del old
     torch.cuda.empty_cache()
     Case(CARTPOLE).assert_matches(new)
 
 
 @pytest.mark.gpu
-def test_a_cap_splits_a_large_batch(converted, card):
+def test_a_cap_splits_a_large_batch(converted, gpu):
     import torch
 
     bundle = read_bundle(converted(ATARI).path, None)
     try:
-        engine = open_engine(bundle, EngineOptions("torch", card, gpu_memory="400MiB"))
+        engine = open_engine(bundle, EngineOptions("torch", gpu, gpu_memory="400MiB"))
         assert_like_onnxruntime(engine, bundle, [8192, 1])
         assert torch.cuda.memory_reserved() <= 400 << 20
     finally:

@@ -8,7 +8,7 @@ from rlexport.formats.artifact import Bundle
 from rlexport.formats.errors import Error
 from rlexport.runtime.engines import start_engine
 from rlexport.runtime.engines.base import ENGINES, EngineOptions
-from rlexport.runtime.engines.cards import Card, list_cards
+from rlexport.runtime.engines.gpus import Gpu, list_gpus
 from rlexport.runtime.probes import probe_differences
 
 
@@ -24,14 +24,14 @@ class Probed:
 
 
 def probe_everywhere(bundle: Bundle) -> Iterator[Probed]:
-    cards: list[Card | None] = [None]
-    with suppress(Error):  # There is no card.
-        cards += list_cards()
-    for card in cards:
-        device = card.device if card else "cpu"
+    gpus: list[Gpu | None] = [None]
+    with suppress(Error):  # There is no GPU.
+        gpus += list_gpus()
+    for gpu in gpus:
+        device = gpu.device if gpu else "cpu"
         for name in ENGINES:
             try:
-                engine = start_engine(name, bundle, EngineOptions(name, device), card)
+                engine = start_engine(name, bundle, EngineOptions(name, device), gpu)
             except Error as error:
                 outcome = "not installed" if error.code == "needs-extra" else error.message
                 yield Probed(name, device, outcome, failed=error.code in ("mismatch", "corrupt"))

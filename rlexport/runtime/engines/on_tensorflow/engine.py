@@ -13,7 +13,7 @@ from rlexport.formats.spaces import Array
 from rlexport.formats.spec import GraphName
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.base import Engine, EngineOptions
-from rlexport.runtime.engines.cards import Card
+from rlexport.runtime.engines.gpus import Gpu
 from rlexport.runtime.engines.memory import run_splitting
 from rlexport.runtime.engines.on_tensorflow.graph import eagerly, run_traced, trace
 
@@ -21,16 +21,16 @@ from rlexport.runtime.engines.on_tensorflow.graph import eagerly, run_traced, tr
 class TensorFlowEngine(Engine):
     name = "tensorflow"
 
-    def __init__(self, bundle: Bundle, options: EngineOptions, card: Card | None = None) -> None:
-        self.device = card.device if card else "cpu"
-        self._place = f"/GPU:{card.number}" if card else "/CPU:0"
+    def __init__(self, bundle: Bundle, options: EngineOptions, gpu: Gpu | None = None) -> None:
+        self.device = gpu.device if gpu else "cpu"
+        self._place = f"/GPU:{gpu.number}" if gpu else "/CPU:0"
         try:
             if options.threads or not tf.config.threading.get_intra_op_parallelism_threads():
                 tf.config.threading.set_intra_op_parallelism_threads(int(options.threads or usable_cpus()))
         except RuntimeError:
             pass  # TensorFlow is running already, on the threads that the program chose.
-        if card:
-            _claim(card, options.gpu_memory)
+        if gpu:
+            _claim(gpu, options.gpu_memory)
         self._outputs = {
             name: [tensor.name for tensor in graph.outputs] for name, graph in bundle.policy.graphs.items()
         }
@@ -49,28 +49,28 @@ class TensorFlowEngine(Engine):
             return run_traced(self._functions[graph], inputs, self._outputs[graph])
 
 
-def _claim(card: Card, gpu_memory: str | None) -> None:
-    """Check that TensorFlow can use the card, and cap what it may take there."""
+def _claim(gpu: Gpu, gpu_memory: str | None) -> None:
+    """Check that TensorFlow can use the GPU, and cap what it may take there."""
     install = "pip install 'tensorflow[and-cuda]' on Linux, or use --device cpu."
     if not tf.test.is_built_with_cuda():
         raise Error("no-device", f"TensorFlow {tf.__version__} is a CPU-only build: {install}")
-    cards = tf.config.list_physical_devices("GPU")
-    if card.number >= len(cards):
+    gpus = tf.config.list_physical_devices("GPU")
+    if gpu.number >= len(gpus):
         raise Error(
-            "no-device", f"TensorFlow can't load its CUDA libraries, or can't use {card.name}: {install}"
+            "no-device", f"TensorFlow can't load its CUDA libraries, or can't use {gpu.name}: {install}"
         )
-    if tf.config.get_visible_devices("GPU")[: card.number + 1] != cards[: card.number + 1]:
+    if tf.config.get_visible_devices("GPU")[: gpu.number + 1] != gpus[: gpu.number + 1]:
         # Its numbers would differ from the driver's, and it runs on the CPU what it can't place.
         raise Error(
-            "no-device", f"This program hid cards from TensorFlow: use another engine for {card.device}."
+            "no-device", f"This program hid GPUs from TensorFlow: use another engine for {gpu.device}."
         )
     tf.config.experimental.enable_tensor_float_32_execution(False)
-    if (cap := card.cap(gpu_memory)) is not None:
+    if (cap := gpu.cap(gpu_memory)) is not None:
         limit = [tf.config.LogicalDeviceConfiguration(memory_limit=cap >> 20)]
-        if tf.config.get_logical_device_configuration(cards[card.number]) == limit:
+        if tf.config.get_logical_device_configuration(gpus[gpu.number]) == limit:
             return
         try:
-            tf.config.set_logical_device_configuration(cards[card.number], limit)
+            tf.config.set_logical_device_configuration(gpus[gpu.number], limit)
         except (RuntimeError, ValueError) as error:
             raise Error(
                 "no-device",

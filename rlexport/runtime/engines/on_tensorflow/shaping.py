@@ -121,7 +121,7 @@ def _split(x: Tensor, parts: list[int] | None = None, *, axis: int = 0, num_outp
 
 
 def _checked(indices: Tensor, limits: Any) -> Tensor:
-    """Indices from 0 up. On a card, TensorFlow would answer one that is out of range with zeros."""
+    """Indices from 0 up. On a GPU, TensorFlow would answer one that is out of range with zeros."""
     indices, limits = tf.cast(indices, tf.int64), tf.cast(limits, tf.int64)
     indices = tf.where(indices < 0, indices + limits, indices)
     check = tf.debugging.Assert(tf.reduce_all((indices >= 0) & (indices < limits)), [STRAY_INDEX])

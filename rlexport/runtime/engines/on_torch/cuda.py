@@ -1,4 +1,4 @@
-"""The calls that only a card can answer. The rest of the engine runs on any device."""
+"""The calls that only a GPU can answer. The rest of the engine runs on any device."""
 
 import threading
 import warnings
@@ -11,14 +11,14 @@ from weakref import WeakValueDictionary
 import torch
 
 from rlexport.formats.errors import Error, brief
-from rlexport.runtime.engines.cards import Card
+from rlexport.runtime.engines.gpus import Gpu
 
 # One for the process: TF32 is a global switch, and nothing may free memory while a graph is being captured.
 LOCK = threading.RLock()
 
 
-def claim(card: Card, gpu_memory: str | None) -> None:
-    """Check that torch can use the card, and cap what it may take there."""
+def claim(gpu: Gpu, gpu_memory: str | None) -> None:
+    """Check that torch can use the GPU, and cap what it may take there."""
     if torch.version.cuda is None:
         raise Error(
             "no-device",
@@ -35,8 +35,8 @@ def claim(card: Card, gpu_memory: str | None) -> None:
             f"torch, built for CUDA {torch.version.cuda}, can't use this NVIDIA driver{cause}: "
             "update the driver, or install a torch built for an older CUDA.",
         )
-    if (cap := card.cap(gpu_memory)) is not None:
-        torch.cuda.set_per_process_memory_fraction(cap / card.memory, card.number)
+    if (cap := gpu.cap(gpu_memory)) is not None:
+        torch.cuda.set_per_process_memory_fraction(cap / gpu.memory, gpu.number)
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def tf32(allowed: bool) -> Iterator[None]:
 class _Recorder:
     """Captures CUDA graphs into one pool of scratch memory, so they must run one at a time.
 
-    Every policy on a card shares it. cuBLAS keeps one workspace for a stream, and torch may drop that with
+    Every policy on a GPU shares it. cuBLAS keeps one workspace for a stream, and torch may drop that with
     any graph captured there: only inside a pool that outlives them all does it stay safe for the others.
     """
 

@@ -16,7 +16,7 @@ from rlexport.formats.spaces import Array
 from rlexport.formats.spec import PROBES_FILE, GraphName
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.base import Engine, EngineOptions
-from rlexport.runtime.engines.cards import Card
+from rlexport.runtime.engines.gpus import Gpu
 from rlexport.runtime.engines.memory import run_splitting
 from rlexport.runtime.engines.on_torch import cuda
 from rlexport.runtime.engines.on_torch.graph import Key, TorchGraph
@@ -32,11 +32,11 @@ _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 class TorchEngine(Engine):
     name = "torch"
 
-    def __init__(self, bundle: Bundle, options: EngineOptions, card: Card | None = None) -> None:
-        self.device = card.device if card else "cpu"
-        self.precision = "float32" if options.precision == "tf32" and not card else options.precision
-        if card:
-            cuda.claim(card, options.gpu_memory)
+    def __init__(self, bundle: Bundle, options: EngineOptions, gpu: Gpu | None = None) -> None:
+        self.device = gpu.device if gpu else "cpu"
+        self.precision = "float32" if options.precision == "tf32" and not gpu else options.precision
+        if gpu:
+            cuda.claim(gpu, options.gpu_memory)
         threads = int(options.threads or min(torch.get_num_threads(), usable_cpus()))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
@@ -47,7 +47,7 @@ class TorchEngine(Engine):
             program = read_program(onnx.load_model_from_string(data), bundle.weights, self.name, OPERATORS)
             with self._working():
                 self._graphs[name] = TorchGraph(program, self.device, shared, _HALVES.get(self.precision))
-        if card:
+        if gpu:
             self.record_buckets(bundle, cuda.recorder(self.device))
 
     def record_buckets(self, bundle: Bundle, record: Recorder) -> None:

@@ -1,6 +1,6 @@
 """ONNX's operators in torch.
 
-None may read a tensor's value or make a tensor from Python data: on a card the one waits for the GPU and
+None may read a tensor's value or make a tensor from Python data: on a GPU the one waits for the GPU and
 the other copies to it, and a CUDA graph can hold neither.
 """
 

@@ -19,7 +19,7 @@ def check_indices(
 ) -> list[Tensor]:
     """Indices from 0 up and in range, and whether any was not.
 
-    On a card, an index out of range would trip an assertion that no process recovers from.
+    On a GPU, an index out of range would trip an assertion that no process recovers from.
     """
     columns = indices.long().unbind(-1) if op.endswith("ND") else [indices.long()]
     sizes = shape[batch_dims:] if op.endswith("ND") else [shape[axis]]

@@ -82,7 +82,7 @@ def run_once(graph: TorchGraph, inputs: Sequence[Array], device: str) -> list[Ar
 
 
 def _upload(array: Array, device: str) -> Tensor:
-    """In its own type, and in pieces: the card fetches one while the next is being pinned."""
+    """In its own type, and in pieces: the GPU fetches one while the next is being pinned."""
     if device == "cpu":
         return torch.from_numpy(np.array(array, order="C"))
     tensor = torch.empty(array.shape, dtype=_dtype(array), device=device)

@@ -1,4 +1,4 @@
-"""Asking NVIDIA's driver which cards there are. It takes no framework, so `auto` decides quickly."""
+"""Asking NVIDIA's driver which GPUs there are. It takes no framework, so `auto` decides quickly."""
 
 import ctypes
 import os
@@ -13,19 +13,19 @@ _NO_DRIVER = "There is no NVIDIA driver here: install one, or start the containe
 _STALE_DRIVER = (
     "The NVIDIA driver's library and kernel module differ in version: reboot, or reinstall the driver"
 )
-_NO_CARD = 100
+_NO_GPU = 100
 # By CUresult.
 _FAULTS = {
-    2: "The NVIDIA driver has no memory to start with: end what else uses the card, or raise `ulimit -v`",
+    2: "The NVIDIA driver has no memory to start with: end what else uses the GPU, or raise `ulimit -v`",
     3: "CUDA can't start in a process forked from one that used it: use the `spawn` start method",
     34: _NO_DRIVER,  # The toolkit's stub library.
-    _NO_CARD: "The NVIDIA driver finds no card: check nvidia-smi, or start the container with `--gpus all`",
+    _NO_GPU: "The NVIDIA driver finds no GPU: check nvidia-smi, or start the container with `--gpus all`",
     803: _STALE_DRIVER,
     804: _STALE_DRIVER,
 }
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     number: int
     name: str
     memory: int
@@ -35,12 +35,12 @@ class Card(NamedTuple):
         return f"cuda:{self.number}"
 
     def cap(self, gpu_memory: str | None) -> int | None:
-        """The bytes that the user allows on this card."""
+        """The bytes that the user allows on this GPU."""
         return None if gpu_memory is None else read_cap(gpu_memory, self.memory)
 
 
-def list_cards() -> list[Card]:
-    """At least one card, or an error that says why there is none."""
+def list_gpus() -> list[Gpu]:
+    """At least one GPU, or an error that says why there is none."""
     try:
         driver = ctypes.CDLL(DRIVER)
     except OSError:
@@ -48,30 +48,30 @@ def list_cards() -> list[Card]:
     count = ctypes.c_int()
     _check(driver.cuInit(0))
     _check(driver.cuDeviceGetCount(ctypes.byref(count)))
-    _check(0 if count.value else _NO_CARD)
-    cards = []
+    _check(0 if count.value else _NO_GPU)
+    gpus = []
     for number in range(count.value):
         handle, memory, name = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(256)
         _check(driver.cuDeviceGet(ctypes.byref(handle), number))
         _check(driver.cuDeviceGetName(name, len(name), handle))
         _check(driver.cuDeviceTotalMem_v2(ctypes.byref(memory), handle))
-        cards.append(Card(number, name.value.decode(errors="replace"), memory.value))
-    return cards
+        gpus.append(Gpu(number, name.value.decode(errors="replace"), memory.value))
+    return gpus
 
 
-def find_card(device: str) -> Card:
-    """The card that `cuda` or `cuda:N` means."""
-    cards, number = list_cards(), int(device.partition(":")[2] or 0)
-    if number >= len(cards):
-        known = ", ".join(f"{card.device} ({card.name})" for card in cards)
-        raise Error("no-device", f"There is no card {device}: choose from {known}.")
-    return cards[number]
+def find_gpu(device: str) -> Gpu:
+    """The GPU that `cuda` or `cuda:N` means."""
+    gpus, number = list_gpus(), int(device.partition(":")[2] or 0)
+    if number >= len(gpus):
+        known = ", ".join(f"{gpu.device} ({gpu.name})" for gpu in gpus)
+        raise Error("no-device", f"There is no GPU {device}: choose from {known}.")
+    return gpus[number]
 
 
 def _check(result: int) -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if result == _NO_CARD and visible is not None:
-        raise _no_device(f"CUDA_VISIBLE_DEVICES={brief(visible)} leaves no card visible: unset it")
+    if result == _NO_GPU and visible is not None:
+        raise _no_device(f"CUDA_VISIBLE_DEVICES={brief(visible)} leaves no GPU visible: unset it")
     if result:
         raise _no_device(
             _FAULTS.get(result, f"The NVIDIA driver fails with CUDA error {result}: check nvidia-smi")
