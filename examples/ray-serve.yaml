@@ -14,3 +14,4 @@ applications:
         num_replicas: 2
         ray_actor_options:
           num_cpus: 1
+          num_gpus: 0  # A replica uses a GPU only if it is given one, or a share such as 0.25.

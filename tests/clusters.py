@@ -9,7 +9,7 @@ import pytest
 
 
 @contextmanager
-def local_ray(cpus):
+def local_ray(cpus, gpus=0):
     """Gives its address."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
@@ -22,6 +22,7 @@ def local_ray(cpus):
         context = ray.init(
             "local",
             num_cpus=cpus,
+            num_gpus=gpus,
             include_dashboard=False,
             object_store_memory=100 * 2**20,
             _node_ip_address="127.0.0.1",

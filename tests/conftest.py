@@ -3,9 +3,20 @@ import os
 
 import pytest
 
+import rlexport
+from rlexport.formats.errors import import_extra
+from rlexport.runtime.engines.gpus import find_gpu
 from tests.cases import CARTPOLE, Case
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the tests that it runs, since a GPU machine may lack what the others need."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        sources = collection_path, collection_path.with_name("conftest.py")
+        return not any("mark.gpu" in path.read_text("utf-8") for path in sources if path.exists()) or None
+    return None
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +33,17 @@ def converted(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cartpole(converted):
     return converted(CARTPOLE)
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The first GPU's name, where torch can use it."""
+    try:
+        found = find_gpu("cuda")
+        import_extra("torch", "torch", "This test")
+        from rlexport.runtime.engines.on_torch.cuda import claim
+
+        claim(found, None)
+    except rlexport.Error as error:
+        pytest.skip(error.message)
+    return found.device

@@ -19,6 +19,8 @@ import numpy as np
 import rlexport
 from rlexport.formats.staging import staged
 
+FATAL = [7777, 0, 0, 0]  # The observation that ruins a stand-in's engine.
+
 
 @dataclass
 class Server:
@@ -68,6 +70,12 @@ def serving(*arguments, env=None):
                 process.wait(40)
             finally:
                 process.kill()
+
+
+def with_stand_ins(gpus):
+    """The variables under which a server has this many stand-in GPUs, and engines that `FATAL` ruins."""
+    paths = [str(Path(__file__).with_name("stand_ins")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(paths), "STAND_IN_GPUS": str(gpus)}
 
 
 def eventually(condition, timeout=30):

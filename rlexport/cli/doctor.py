@@ -13,8 +13,10 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fals
     """Show which engines and devices work here, and why the others don't."""
     from rlexport.runtime.cpus import usable_cpus
     from rlexport.runtime.doctor import examine
+    from rlexport.runtime.engines import NO_GPU_FOUND
+    from rlexport.runtime.engines.gpus import NoGpuError
 
-    gpus, findings = examine()
+    gpus, no_gpus, findings = examine()
     python, system = platform.python_version(), f"{platform.system()} {platform.machine()}"
     if as_json:
         print_json(
@@ -31,8 +33,14 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fals
         print(f"rlexport {rlexport.__version__}, Python {python}, {system}, usable cores: {usable_cpus()}")
         for gpu in gpus:
             print(printable(f"{gpu.device} is {gpu.name}, with {gpu.memory / 2**30:.1f} GiB"))
+        if isinstance(no_gpus, NoGpuError):
+            print(f"{NO_GPU_FOUND} If there is one, `--device cuda` says what hides it.")
+        elif no_gpus:
+            print(printable(no_gpus.message))
         rows = [
-            (found.engine, found.version or "-", found.device, found.problem or "works") for found in findings
+            (found.engine, found.version or "-", found.device, found.problem or "works")
+            for found in findings
+            if found.device != "cuda"
         ]
         print_table(["engine", "version", "device", "state"], rows)
     if all(found.problem for found in findings):

@@ -25,6 +25,7 @@ class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     path: str | list[str]
     num_replicas: Count = 1
+    num_gpus: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
     engine: str = "auto"
     device: str = "auto"
     threads: Count | None = None
@@ -62,10 +63,17 @@ def ray_serve_app(args: Mapping[str, Any]) -> Any:
 
     @serve.ingress(build)
     class Replica:
-        pass
+        app: App  # Serve sets it.
+
+        def check_health(self) -> None:
+            """Serve replaces a replica for which this raises."""
+            self.app.service.health.require()
 
     deploy = serve.deployment(
-        name="rlexport", num_replicas=arguments.num_replicas, max_ongoing_requests=_ONGOING_REQUESTS
+        name="rlexport",
+        num_replicas=arguments.num_replicas,
+        max_ongoing_requests=_ONGOING_REQUESTS,
+        ray_actor_options={"num_gpus": arguments.num_gpus} if arguments.num_gpus else {},
     )
     return deploy(Replica).bind()
 
@@ -99,6 +107,14 @@ def _replica_app(sources: list[str], arguments: Arguments) -> App:
     if key is not None and not key.strip():
         raise Error("bad-argument", "The API key is empty. Give one, or unset RLEXPORT_API_KEY.")
     cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+    if (
+        not ray.get_gpu_ids()
+    ):  # From Ray 2.61 it still sees the node's GPUs, which others may have been given.
+        if arguments.device.startswith("cuda"):
+            raise Error(
+                "no-device", "Ray gave this replica no GPU: add num_gpus=1 to the args, or use device=cpu."
+            )
+        arguments = msgspec.structs.replace(arguments, device="cpu")
     with ExitStack() as downloads:
         paths: tuple[Path, ...] = tuple(downloads.enter_context(fetched(source)) for source in sources)
         app = create_app(

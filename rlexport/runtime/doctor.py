@@ -36,25 +36,31 @@ class Finding(NamedTuple):
     problem: str | None
 
 
+class Examination(NamedTuple):
+    gpus: list[Gpu]
+    no_gpus: Error | None  # Why there are none.
+    findings: list[Finding]
+
+
 def working_pairs() -> list[tuple[str, str]]:
     """Each (engine, device) that works here. It imports every framework, which takes seconds."""
-    return [(found.engine, found.device) for found in examine()[1] if found.problem is None]
+    return [(found.engine, found.device) for found in examine().findings if found.problem is None]
 
 
-def examine() -> tuple[list[Gpu], list[Finding]]:
-    """The GPUs, and how each engine fares on the CPU and on each of them."""
+def examine() -> Examination:
+    """Find the GPUs, and try each engine on the CPU and on each of them."""
     try:
         gpus, no_gpus = list_gpus(), None
     except Error as error:
-        gpus, no_gpus = [], error.message
+        gpus, no_gpus = [], error
     bundle, findings = _small_policy(), []
     for engine in ENGINES:
         problems = {gpu.device if gpu else "cpu": _problem(engine, bundle, gpu) for gpu in (None, *gpus)}
         if no_gpus:
-            problems["cuda"] = no_gpus
+            problems["cuda"] = no_gpus.message
         version = getattr(sys.modules.get(engine), "__version__", None)
         findings += [Finding(engine, version and str(version), *item) for item in problems.items()]
-    return gpus, findings
+    return Examination(gpus, no_gpus, findings)
 
 
 def _problem(engine: str, bundle: Bundle, gpu: Gpu | None) -> str | None:

@@ -36,14 +36,14 @@ def row_differences(found: Array, expected: Array) -> Array:
 
 
 def probe_differences(
-    bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] | None = None
+    bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] | None = None, *, every_size: bool = True
 ) -> dict[str, float]:
     """The largest difference in each output, by `graph/output`."""
     probes = decode_tensors(bundle.probes, PROBES_FILE)
     batches = [probes]
     batches += [
         {key: array[np.arange(size) % len(array)] for key, array in probes.items()}
-        for size in engine.batch_sizes
+        for size in (engine.batch_sizes if every_size else ())
     ]
     differences: dict[str, float] = {}
     for name in graphs or bundle.policy.graphs:
@@ -69,13 +69,11 @@ def probe_differences(
 
 
 def replay_probes(bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] | None = None) -> None:
+    """Check a new engine on each of its paths, and report what a reduced precision costs."""
     differences = probe_differences(bundle, engine, graphs)
+    _check(differences, engine)
     if engine.precision == "float32":
-        _require(differences, TOLERANCE, engine, "Use another engine or device.")
         return
-    # Rounding may tip a close choice, and with it whatever remembers the choice. The network itself must hold.
-    network = {key: gap for key, gap in differences.items() if key in ("act/dist_inputs", "value/value")}
-    _require(network, REDUCED_TOLERANCE, engine, f"This policy can't run in {engine.precision}: use float32.")
     action = max(gap for key, gap in differences.items() if key.startswith("act/action"))
     logging.getLogger("rlexport").warning(
         "%s moves the probes' dist_inputs by up to %.2g, where float32 stays within %g, and %s.",
@@ -84,6 +82,20 @@ def replay_probes(bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] 
         TOLERANCE,
         "changes an action" if action == np.inf else f"their actions by up to {action:.2g}",
     )
+
+
+def recheck_probes(bundle: Bundle, engine: "Engine") -> None:
+    """Check that an engine which has passed before still works, as after an unexpected error."""
+    _check(probe_differences(bundle, engine, every_size=False), engine)
+
+
+def _check(differences: dict[str, float], engine: "Engine") -> None:
+    if engine.precision == "float32":
+        _require(differences, TOLERANCE, engine, "Use another engine or device.")
+        return
+    # Rounding may tip a close choice, and with it whatever remembers the choice. The network itself must hold.
+    network = {key: gap for key, gap in differences.items() if key in ("act/dist_inputs", "value/value")}
+    _require(network, REDUCED_TOLERANCE, engine, f"This policy can't run in {engine.precision}: use float32.")
 
 
 def _require(differences: dict[str, float], tolerance: float, engine: "Engine", cure: str) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
 from rlexport.server.bounds import BoundsCheck
+from rlexport.server.health import Health, failed_error
 from rlexport.server.metrics import PolicyMetrics
 from rlexport.server.pace import Pace
 
@@ -27,13 +28,14 @@ class _Job(NamedTuple):
 
 
 class Batcher:
-    """One policy's queue. A batch that would hold up the event loop runs on the policy's own thread."""
+    """One policy's queue. A batch that would hold up the event loop runs on the policy's or the GPU's thread."""
 
-    def __init__(self, runner: Runner, max_queue: int, metrics: PolicyMetrics) -> None:
-        self._runner, self._max_queue, self._metrics = runner, max_queue, metrics
+    def __init__(self, runner: Runner, max_queue: int, metrics: PolicyMetrics, health: Health) -> None:
+        self._runner, self._max_queue, self._metrics, self._health = runner, max_queue, metrics, health
         self._pace = Pace(runner)
         self._bounds = BoundsCheck(runner.spec.observation_space)
-        self._thread = ThreadPoolExecutor(1, "rlexport-policy")
+        device = runner.engine.device
+        self._thread = ThreadPoolExecutor(1, "rlexport-policy") if device == "cpu" else _gpu_thread(device)
         self._waiting: deque[_Job] = deque()
         self._rows = 0  # Waiting or running.
 
@@ -89,6 +91,7 @@ class Batcher:
 
     def _run_alike(self, jobs: list[_Job]) -> list[_Result]:
         try:
+            self._health.require()
             inputs = jobs[0].inputs
             if len(jobs) > 1:
                 inputs = [
@@ -96,7 +99,10 @@ class Batcher:
                 ]
             outputs = self._runner.run_batch(inputs, *jobs[0].mode)
             overflowed = overflowed_rows(outputs)
-        except Exception as error:  # Run each alone, so that only the one at fault fails.
+        except Exception as error:
+            if not isinstance(error, Error) and not self._health.check(self._runner):
+                return [failed_error() for _ in jobs]
+            # Run each alone, so that only the one at fault fails.
             return [error] if len(jobs) == 1 else [self._run_alike([job])[0] for job in jobs]
         self._metrics.count_batch(len(inputs[0]), self._bounds.count_outside(inputs))
         results: list[_Result] = []
@@ -111,6 +117,15 @@ class Batcher:
                 results.append(outputs if len(jobs) == 1 else _rows_of(outputs, slice(start, stop)))
             start = stop
         return results
+
+
+@cache
+def _gpu_thread(device: str) -> ThreadPoolExecutor:
+    """Return the thread that all policies on a GPU share.
+
+    Their batches take turns anyway, and cuBLAS keeps a workspace of 32 MiB for each thread that calls it.
+    """
+    return ThreadPoolExecutor(1, f"rlexport-{device}")
 
 
 def _rows_of(outputs: Outputs, rows: slice) -> Outputs:

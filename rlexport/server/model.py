@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rlexport.formats.artifact import read_spec
 from rlexport.formats.errors import Error
 from rlexport.server import folders
+from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
 from rlexport.server.served import ServedVersion
 from rlexport.server.settings import Settings
@@ -41,8 +42,9 @@ class _Failure(NamedTuple):
 class Model:
     """One thread at a time changes it. The event loop reads it meanwhile, so lists are replaced, not changed."""
 
-    def __init__(self, name: str, folder: Path, settings: Settings, metrics: Metrics) -> None:
-        self.name, self.folder, self._settings, self._metrics = name, folder, settings, metrics
+    def __init__(self, name: str, folder: Path, settings: Settings, metrics: Metrics, health: Health) -> None:
+        self.name, self.folder = name, folder
+        self._settings, self._metrics, self._health = settings, metrics, health
         self.pinned = False
         self.stored: list[Stored] = []  # Newest first.
         self._recent: list[ServedVersion] = []  # The default, then those before it.
@@ -152,7 +154,9 @@ class Model:
             spec = read_spec(item.folder)
             if spec.checksum != item.checksum:
                 return None  # Replaced a moment ago. The next look finds it.
-            return ServedVersion(self.name, item.label, item.folder, spec, self._settings, self._metrics)
+            return ServedVersion(
+                self.name, item.label, item.folder, spec, self._settings, self._metrics, self._health
+            )
         except Error as error:
             self._fail(item.folder, before, error)
         except Exception as error:  # One model must not stop the others' reloads.

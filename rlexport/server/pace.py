@@ -1,6 +1,7 @@
 """How fast a policy is, which decides where its batches run and how large they get."""
 
 import time
+from contextlib import suppress
 
 import numpy as np
 
@@ -19,7 +20,8 @@ class Pace:
         self._runner = runner
         observation = sample(runner.spec.observation_space, np.random.default_rng(0))
         self._step = runner.step_inputs(observation, runner.initial_state, None, False, None)
-        self._known = self._seconds(1) > _SURELY_SLOW
+        # However quick a GPU is, a batch may have to wait for a reload, another model or another process.
+        self._known = runner.engine.device != "cpu" or self._seconds(1) > _SURELY_SLOW
         self.quick_rows = 0  # The largest batch for the event loop.
 
     @property
@@ -31,8 +33,9 @@ class Pace:
         """Call it on the event loop, where no other thread distorts the time. Only the first call counts."""
         if not self._known:
             self._known = True
-            if self._seconds(1) <= _LOOP_BUDGET:
-                self.quick_rows = max(1, int(_LOOP_BUDGET * _TIMED_ROWS / self._seconds(_TIMED_ROWS)))
+            with suppress(Exception):  # The request's own batch meets a broken engine too, and reports it.
+                if self._seconds(1) <= _LOOP_BUDGET:
+                    self.quick_rows = max(1, int(_LOOP_BUDGET * _TIMED_ROWS / self._seconds(_TIMED_ROWS)))
 
     def _seconds(self, rows: int) -> float:
         inputs = [np.stack([array] * rows) for array in self._step]

@@ -1,6 +1,5 @@
 """Opening the port, and running one worker or several."""
 
-import dataclasses
 import ipaddress
 import logging
 import multiprocessing
@@ -10,18 +9,21 @@ import socket
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from rlexport.formats.errors import Error, brief
+from rlexport.runtime.engines import gpus_to_try
 from rlexport.server.logs import configure_logs
 from rlexport.server.settings import ProcessSettings, Settings
 
 log = logging.getLogger("rlexport")
 
 _RESTART_PAUSE = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def is_loopback(host: str) -> bool:
@@ -32,25 +34,45 @@ def is_loopback(host: str) -> bool:
 
 
 def run(settings: Settings, process: ProcessSettings) -> None:
-    """Serve until a signal. The port opens only when every worker has its models."""
+    """Serve until a signal. The port opens only when every worker has its models.
+
+    A lone worker on the CPU runs in this process. One on a GPU never does, since only the end of its process
+    frees a failed CUDA context.
+    """
+    on_gpu = bool(gpus_to_try(settings.engine))
+    if not on_gpu:  # Or each worker would say again that there is no GPU.
+        settings = replace(settings, engine=replace(settings.engine, device="cpu"))
     with _bind(process) as listener:
         if not settings.api_key and not is_loopback(process.host):
             log.warning("Anyone who can reach %s can use this server. Set RLEXPORT_API_KEY.", process.host)
-        if process.workers == 1:
-            from rlexport.server.app import create_app
-            from rlexport.server.worker import Worker
-
-            worker = Worker(create_app(settings), process)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, worker.handle_exit)
-            _open(listener)
-            worker.serve_on(listener)
-        else:
-            with tempfile.TemporaryDirectory(prefix="rlexport-metrics-") as folder:
-                _Supervisor(
-                    dataclasses.replace(settings, metrics_folder=Path(folder)), process, listener
-                ).run()
+        process = replace(process, port=listener.getsockname()[1])
+        if process.workers > 1 or on_gpu:
+            _supervise(settings, process, listener)
+        elif _serve_here(settings, process, listener):
+            log.error("The worker has stopped. Starting another.")
+            with _bind(process) as reopened:
+                _supervise(settings, process, reopened)
     log.info("Stopped")
+
+
+def _serve_here(settings: Settings, process: ProcessSettings, listener: socket.socket) -> bool:
+    """Run one worker in this process, which closes the listener. Return whether another must take its place."""
+    from rlexport.server.app import create_app
+    from rlexport.server.worker import Worker
+
+    worker = Worker(create_app(settings), process)
+    handlers = {number: signal.signal(number, worker.handle_exit) for number in _SIGNALS}
+    _open(listener)
+    worker.serve_on(listener)
+    if worker.wants_replacing:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return worker.wants_replacing
+
+
+def _supervise(settings: Settings, process: ProcessSettings, listener: socket.socket) -> None:
+    with tempfile.TemporaryDirectory(prefix="rlexport-metrics-") as folder:
+        _Supervisor(replace(settings, metrics_folder=Path(folder)), process, listener).run()
 
 
 def _bind(process: ProcessSettings) -> socket.socket:
@@ -85,21 +107,20 @@ class _Supervisor:
     """uvicorn's own would open the port with the first worker, and restart for ever one that can't load."""
 
     def __init__(self, settings: Settings, process: ProcessSettings, listener: socket.socket) -> None:
-        self._arguments, self._count, self._listener = (
-            (settings, process, listener),
-            process.workers,
-            listener,
-        )
+        self._settings, self._process, self._listener = settings, process, listener
         self._context = multiprocessing.get_context("spawn")
         self._pipes: dict[Any, Any] = {}  # By process.
+        self._indices: dict[
+            Any, int
+        ] = {}  # By process. A replacement takes the same one, and so the same GPU.
         self._stopping = False
 
     def run(self) -> None:
         try:
-            for worker in [self._spawn() for _ in range(self._count)]:
+            for worker in [self._spawn(index) for index in range(self._process.workers)]:
                 if error := self._await_load(worker):
                     raise error
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _SIGNALS:
                 signal.signal(number, self._on_signal)
             _open(self._listener)
             for pipe in self._pipes.values():
@@ -122,19 +143,20 @@ class _Supervisor:
                     return
                 self._pipes.pop(dead).close()
                 log.error("Worker %d ended with status %d. Starting another.", dead.pid, dead.exitcode)
-                worker = self._spawn()
+                worker = self._spawn(self._indices.pop(dead))
                 if error := self._await_load(worker):
                     log.error("The new worker can't start (%s): %s", error.code, error)
                 else:
                     with suppress(OSError):
                         self._pipes[worker].send(signal.SIGINT if self._stopping else "serve")
 
-    def _spawn(self) -> Any:
+    def _spawn(self, index: int) -> Any:
+        settings = replace(self._settings, engine=replace(self._settings.engine, worker=index))
         ours, theirs = self._context.Pipe()
-        worker = self._context.Process(target=_work, args=(*self._arguments, theirs))
+        worker = self._context.Process(target=_work, args=(settings, self._process, self._listener, theirs))
         worker.start()
         theirs.close()
-        self._pipes[worker] = ours
+        self._pipes[worker], self._indices[worker] = ours, index
         return worker
 
     def _await_load(self, worker: Any) -> Error | None:
@@ -167,3 +189,5 @@ def _work(settings: Settings, process: ProcessSettings, listener: socket.socket,
         pipe.send(None)
         if pipe.recv() == "serve":
             worker.serve_on(listener)
+    if worker.wants_replacing:
+        os._exit(1)  # A framework's clean-up may hang or abort on a failed device.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlexport.formats.errors import Error, brief, listing
 from rlexport.server import folders
+from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
 from rlexport.server.model import Model, Stored
 from rlexport.server.served import ServedPolicy, ServedVersion
@@ -23,8 +24,8 @@ _FATAL = ("bad-argument", "needs-extra", "no-device")
 
 
 class Repository:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(self, settings: Settings, metrics: Metrics, health: Health) -> None:
+        self._settings, self._metrics, self._health = settings, metrics, health
         self._paths = [
             path.absolute() if path.name not in ("", "..") else path.resolve() for path in settings.paths
         ]
@@ -138,7 +139,7 @@ class Repository:
         errors = []
         for name, folder in folders.find_models(path).items():
             if folder not in self._known:
-                self._known[folder] = Model(name, folder, self._settings, self._metrics)
+                self._known[folder] = Model(name, folder, self._settings, self._metrics, self._health)
             model, self._seen[folder] = self._known[folder], time.monotonic()
             try:
                 if (other := self.models.get(name, model)) is not model:

@@ -12,6 +12,7 @@ from rlexport.formats.spaces import Array, leaves
 from rlexport.formats.spec import Spec
 from rlexport.runtime.runner import Outputs, Runner
 from rlexport.server.batching import Batcher
+from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
 from rlexport.server.settings import Settings
 
@@ -21,12 +22,12 @@ _SMALL_OBSERVATION = 2**12
 
 class ServedPolicy:
     def __init__(
-        self, model: str, version: str, runner: Runner, settings: Settings, metrics: Metrics
+        self, model: str, version: str, runner: Runner, settings: Settings, metrics: Metrics, health: Health
     ) -> None:
         self.model, self.version, self.runner = model, version, runner
         self._max_batch = settings.max_batch
         counts = metrics.for_policy(model, runner.bundle.policy_id)
-        self._batcher = Batcher(runner, settings.max_queue, counts)
+        self._batcher = Batcher(runner, settings.max_queue, counts, health)
 
     def run(self, inputs: Sequence[Array], explore: bool, value: bool) -> "asyncio.Future[Outputs]":
         """Run one or more checked steps. The inputs have a batch axis."""
@@ -36,7 +37,14 @@ class ServedPolicy:
 
 class ServedVersion:
     def __init__(
-        self, model: str, label: str, folder: Path, spec: Spec, settings: Settings, metrics: Metrics
+        self,
+        model: str,
+        label: str,
+        folder: Path,
+        spec: Spec,
+        settings: Settings,
+        metrics: Metrics,
+        health: Health,
     ) -> None:
         self.label, self.artifact, self.spec = label, spec.id, spec
         assumed = [item.message for policy in spec.policies.values() for item in policy.assumptions]
@@ -51,7 +59,7 @@ class ServedVersion:
         for name in spec.policies:
             bundle = read_bundle(folder, name, spec)
             runner = Runner(bundle, replace(settings.engine, threads=_threads(bundle, settings)))
-            self.policies[name] = ServedPolicy(model, label, runner, settings, metrics)
+            self.policies[name] = ServedPolicy(model, label, runner, settings, metrics, health)
         self.engine = next(iter(self.policies.values())).runner.engine
 
     def policy(self, wanted: str | None) -> ServedPolicy:

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from starlette.types import Scope
 
+from rlexport.server.health import Health
 from rlexport.server.metrics import POOL_SECONDS, Metrics
 from rlexport.server.repository import Repository
 from rlexport.server.settings import Settings
@@ -22,7 +23,8 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics(settings.metrics_folder)
-        self.repository = Repository(settings, self.metrics)
+        self.health = Health()
+        self.repository = Repository(settings, self.metrics, self.health)
         self.draining = False
 
     @property

@@ -15,8 +15,9 @@ router = APIRouter()
 
 
 @router.head("/healthz", include_in_schema=False)
-@router.get("/healthz", summary="Whether the process is alive")
-async def healthz() -> Response:
+@router.get("/healthz", summary="Whether the process and its engines work")
+async def healthz(request: Request) -> Response:
+    request.app.state.service.health.require()
     return json_response({"status": "ok"})
 
 
@@ -24,6 +25,7 @@ async def healthz() -> Response:
 @router.get("/readyz", summary="Whether to send requests here")
 async def readyz(request: Request) -> Response:
     service: Service = request.app.state.service
+    service.health.require()
     if not service.ready:
         raise Error("busy", "The server is shutting down." if service.draining else "No model is loaded yet.")
     return json_response({"status": "ok"})

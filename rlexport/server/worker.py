@@ -88,6 +88,12 @@ class Worker(uvicorn.Server):
         super().__init__(config)
         self._service, self._settings, self._supervisor = app.service, settings, supervisor
         self._stop_at = float("inf")
+        self._signalled = False
+
+    @property
+    def wants_replacing(self) -> bool:
+        """Whether it stopped because an engine failed, and not because it was told to."""
+        return self._service.health.failed and not self._signalled
 
     def serve_on(self, listener: socket.socket) -> None:
         _allow_many_connections()
@@ -97,11 +103,12 @@ class Worker(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM leaves load balancers time to see /readyz fail. Ctrl-C waits only for running requests."""
+        self._signalled = True
+        self._drain(self._settings.drain if sig == signal.SIGTERM else 0)
+
+    def _drain(self, seconds: float) -> None:
         self._service.draining = True
-        if sig == signal.SIGTERM:
-            self._stop_at = min(self._stop_at, time.monotonic() + self._settings.drain)
-        else:
-            self.should_exit = True
+        self._stop_at = min(self._stop_at, time.monotonic() + seconds)
 
     async def on_tick(self, counter: int) -> bool:
         now = time.monotonic()
@@ -115,7 +122,9 @@ class Worker(uvicorn.Server):
                 self.handle_exit(self._supervisor.recv(), None)
         except (EOFError, OSError):  # It was killed.
             self.should_exit = True
-        if now >= self._stop_at:
+        if self._service.health.failed:
+            self._drain(self._settings.drain)
+        if time.monotonic() >= self._stop_at:
             self.should_exit = True
         stop = await super().on_tick(counter)
         if self._service.draining:

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import socket
@@ -12,7 +13,7 @@ import pytest
 import rlexport
 from tests.cases import assert_same
 from tests.clusters import local_ray
-from tests.servers import eventually
+from tests.servers import FATAL, eventually, with_stand_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Ray's own.
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"
@@ -27,6 +28,7 @@ STEPS = 41
         ({"path": "models", "replicas": 2}, "unknown field `replicas`"),
         ({"path": "models", "num_replicas": "0"}, "num_replicas"),
         ({"path": Path("models"), "device": "gpu"}, "device must be"),
+        ({"path": "models", "num_gpus": 2}, "num_gpus"),
         ("models", "a dict with `path`"),
     ],
 )
@@ -42,7 +44,7 @@ def cluster():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with (
-        local_ray(cpus=4) as address,
+        local_ray(cpus=4, gpus=1) as address,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http,
     ):
         from ray import serve
@@ -120,3 +122,36 @@ def test_serve_run_with_args_a_prefix_and_a_key(cluster, cartpole):
     assert http.post("/pole/act", json={"observations": [obs] * 3}, headers=key).status_code == 413
     reply = http.post("/pole/act", json={"observation": obs}, headers=key)
     assert reply.json()["action"] == rlexport.load(cartpole).act(obs)
+
+
+def run_with_a_stand_in_gpu(address, artifact, *arguments):
+    environment = with_stand_ins(1)
+    runtime = json.dumps({"env_vars": environment})
+    arguments = ["rlexport:ray_serve_app", f"path={artifact.path}", "engine=onnxruntime", *arguments]
+    serve_run(address, *arguments, "--runtime-env-json", runtime)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("num_gpus", "device"), [(0, "cpu"), (0.5, "cuda:0")])
+def test_a_replica_takes_a_gpu_only_if_ray_gave_it_one(cluster, cartpole, num_gpus, device):
+    address, http = cluster
+    run_with_a_stand_in_gpu(address, cartpole, f"num_gpus={num_gpus}")
+    assert http.get(f"/models/{cartpole.path.name}").json()["device"] == device
+
+
+@pytest.mark.slow
+def test_a_replica_with_a_failed_engine_is_replaced(cluster, cartpole):
+    address, http = cluster
+    run_with_a_stand_in_gpu(address, cartpole, "num_gpus=0.5")
+    assert http.post("/act", json={"obs": FATAL}).json()["code"] == "no-device"
+    assert http.get("/healthz").status_code == 503
+    eventually(lambda: http.post("/act", json={"obs": [0, 0, 0.1, 0]}).is_success, 180)
+
+
+@pytest.mark.slow
+def test_a_replica_that_needs_a_gpu_says_how_to_get_one(cluster, cartpole):
+    from ray import serve
+
+    with pytest.raises(RuntimeError):
+        serve.run(rlexport.ray_serve_app({"path": cartpole.path, "device": "cuda"}))
+    assert "add num_gpus=1" in serve.status().applications["default"].deployments["rlexport"].message

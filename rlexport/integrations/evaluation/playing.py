@@ -1,7 +1,7 @@
 """The loop between the environments and the policies."""
 
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlexport.formats.artifact import Bundle
@@ -23,6 +23,10 @@ class Job:
     spec: Spec
     policies: dict[str, Bundle | Policy]
     options: Options
+
+    def for_worker(self, index: int) -> "Job":
+        """Return the job as one of several workers gets it, so that they spread over the GPUs."""
+        return replace(self, options=replace(self.options, engine=replace(self.options.engine, worker=index)))
 
 
 def play(job: Job, groups: Iterable[range]) -> Generator[Score]:

@@ -40,7 +40,7 @@ def work(channel: Channel, job: Job) -> None:
 
 
 def play_on_workers(job: Job) -> Generator[Score]:
-    groups, task = job.options.groups(), pack(work, job)
+    groups = job.options.groups()
     count = worker_count(job.options.workers, groups)
     events: queue.SimpleQueue[tuple[Child, str, Any]] = queue.SimpleQueue()
 
@@ -56,6 +56,7 @@ def play_on_workers(job: Job) -> Generator[Score]:
     children: list[Child] = []
     try:
         for number in range(1, count + 1):
+            task = pack(work, job.for_worker(number - 1))
             children.append(Child.running(task, f"Worker {number}", worker_label(number)))
             threading.Thread(target=listen, args=[children[-1]], daemon=True).start()
         waiting = iter(groups)

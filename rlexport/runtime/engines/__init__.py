@@ -2,47 +2,57 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.errors import Error, brief, import_extra
 from rlexport.runtime.engines.base import ENGINES, Engine, EngineOptions
-from rlexport.runtime.engines.gpus import Gpu, find_gpu, list_gpus
+from rlexport.runtime.engines.gpus import Gpu, NoGpuError, find_gpu, list_gpus
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
 from rlexport.runtime.probes import replay_probes
 
+NO_GPU_FOUND = "No GPU was found, so policies run on the CPU."
 _GPU_ORDER = ("torch", "onnxruntime", "tensorflow")
 _log = logging.getLogger("rlexport")
 
 
 def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
-    """A warm engine that has passed the artifact's probes."""
-    passed_over: list[Error] = []
-    engine = None
-    if options.device.startswith("cuda"):
-        engine = _first(bundle, options, [find_gpu(options.device)], passed_over)
-    elif options.device == "auto":
-        try:
-            gpus = list_gpus()
-        except Error as error:
-            passed_over.append(error)
-        else:
-            engine = _first(bundle, options, gpus, passed_over)
-            if engine is None:  # Worth a warning: a GPU is there, and will idle.
-                _log.warning("No GPU runs this policy, so the CPU will. %s", _reasons(passed_over))
-    failures = passed_over
+    """Return a warm engine that has passed the artifact's probes."""
+    gpus = gpus_to_try(options)
+    failures: list[Error] = []
+    engine = _first(bundle, options, gpus, failures)
     if engine is None and not options.device.startswith("cuda"):
+        if gpus:
+            _log_once(logging.WARNING, f"A policy runs on the CPU, and not on the GPU. {_reasons(failures)}")
         failures = []
         engine = _first(bundle, options, [None], failures)
-        passed_over += failures
     if engine is None:
         # A framework that is merely not installed is the least telling cause.
         telling = next((error for error in failures if error.code != "needs-extra"), failures[0])
         raise telling if len(failures) == 1 else Error(telling.code, _reasons(failures, "\n"))
-    why = _reasons(passed_over) or "It passed the probes."
+    why = _reasons(failures) or "It passed the probes."
     _log.info("%s runs on %s, %s. %s", brief(bundle.policy_id), engine.name, engine.device, why)
     if engine.precision != options.precision:
         _log.warning("%s on %s has no %s: it runs in float32.", engine.name, engine.device, options.precision)
     return engine
+
+
+def gpus_to_try(options: EngineOptions) -> list[Gpu]:
+    """Return the GPUs that the options allow, this worker's own first. Where `auto` finds none, say so once."""
+    if options.device == "cpu":
+        return []
+    if options.device != "auto":
+        return [find_gpu(options.device, options.worker)]
+    try:
+        gpus = list_gpus()
+    except NoGpuError:
+        _log_once(logging.INFO, NO_GPU_FOUND)
+        return []
+    except Error as error:
+        _log_once(logging.WARNING, f"Policies run on the CPU. {error}")
+        return []
+    own = options.worker % len(gpus)
+    return gpus[own:] + gpus[:own]
 
 
 def engine_class(name: str) -> Callable[[Bundle, EngineOptions, Gpu | None], Engine]:
@@ -97,3 +107,9 @@ def _first(
 
 def _reasons(errors: Sequence[Error], separator: str = " ") -> str:
     return separator.join(dict.fromkeys(error.message for error in errors))
+
+
+@cache
+def _log_once(level: int, message: str) -> None:
+    """Log a fact about the machine, which is the same for every policy and every reload."""
+    _log.log(level, "%s", message)

@@ -27,6 +27,7 @@ class EngineOptions:
     threads: int | None = None
     precision: str = "float32"
     gpu_memory: str | None = None
+    worker: int = 0  # Which of several processes this is, so that they spread over the GPUs.
 
     def __post_init__(self) -> None:
         for name, choices in (("engine", ("auto", *ENGINES)), ("precision", PRECISIONS)):

@@ -20,7 +20,7 @@ _UNITS = {
 }
 # The engines, cuBLAS and cuDNN share no exception class for it.
 _EXHAUSTED = re.compile(
-    "out of memory|OOM when|bad_alloc|ALLOC_FAILED|ALLOCATION_FAILED|failed to allocate|smaller than requested",
+    "out of memory|OOM when|bad_alloc|ALLOC_FAILED|ALLOCATION[_ ]FAILED|failed to allocate|smaller than requested",
     re.IGNORECASE,
 )
 

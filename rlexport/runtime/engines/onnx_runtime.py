@@ -1,7 +1,9 @@
 """The ONNX Runtime engine."""
 
 import os
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,17 @@ from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.base import Engine, EngineOptions, RowCall
-from rlexport.runtime.engines.gpus import Gpu
+from rlexport.runtime.engines.gpus import Gpu, install_advice
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory, run_splitting
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _CUDA = "CUDAExecutionProvider"
+# The two builds share their files, so both must go first.
+_INSTALL = install_advice(
+    "pip uninstall onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+)
 
 
 class Session:
@@ -58,10 +64,7 @@ class Session:
                 raise Error("unsupported", message) from error
             raise Error("no-device" if cuda else "corrupt", message) from error
         if cuda and _CUDA not in self._session.get_providers():  # It only logs that, and takes the CPU.
-            raise Error(
-                "no-device",
-                "onnxruntime-gpu can't load its CUDA and cuDNN libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'.",
-            )
+            raise Error("no-device", f"onnxruntime-gpu can't load its CUDA and cuDNN libraries: {_INSTALL}")
         self._weights = weights  # The session may point into them.
         self._graph = graph
         self._inputs = [tensor.name for tensor in graph.inputs]
@@ -118,12 +121,9 @@ class OnnxRuntimeEngine(Engine):
 
 def _cuda_settings(gpu: Gpu, options: EngineOptions, sessions: int) -> dict[str, Any]:
     if _CUDA not in onnxruntime.get_available_providers():
-        raise Error(
-            "no-device",
-            "This onnxruntime is a CPU-only build: pip uninstall onnxruntime, then "
-            "pip install 'onnxruntime-gpu[cuda,cudnn]'.",
-        )
-    onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
+        raise Error("no-device", f"This onnxruntime is a CPU-only build: {_INSTALL}")
+    with redirect_stdout(sys.stderr):  # It prints what it misses, and stdout may be carrying JSON.
+        onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
     cap = gpu.cap(options.gpu_memory)
     return {
         "device_id": gpu.number,

@@ -44,13 +44,15 @@ async def server_metadata() -> Response:
     )
 
 
-@router.get("/health/live", summary="Whether the process is alive")
-async def server_live() -> Response:
+@router.get("/health/live", summary="Whether the process and its engines work")
+async def server_live(request: Request) -> Response:
+    request.app.state.service.health.require()
     return json_response({"live": True})
 
 
 @router.get("/health/ready", summary="Whether to send requests here")
 async def server_ready(request: Request) -> Response:
+    request.app.state.service.health.require()
     if not request.app.state.service.ready:
         raise Error("busy", "The server has no model yet, or is shutting down.")
     return json_response({"ready": True})
@@ -60,6 +62,7 @@ async def server_ready(request: Request) -> Response:
 @router.get(_VERSION + "/ready", summary="Whether a version is ready")
 async def model_ready(request: Request, name: str, version: str | None = None) -> Response:
     service: Service = request.app.state.service
+    service.health.require()
     model, policy = _split(service, name)
     served = await service.repository.find_version(model, version)
     if policy is not None:

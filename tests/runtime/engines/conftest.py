@@ -7,10 +7,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-import rlexport
-from rlexport.formats.errors import import_extra
 from rlexport.formats.graph_check import IR_VERSION, OPSET
-from rlexport.runtime.engines.gpus import find_gpu
 from rlexport.runtime.engines.program import SETTINGS
 
 _TYPES = {"bool", "uint8", "int32", "int64", "float32", "float64"}
@@ -18,20 +15,6 @@ _TYPES = {"bool", "uint8", "int32", "int64", "float32", "float64"}
 _NOT_OURS = re.compile(
     "training_mode|pad_wrap|wrap_pad|gemm_(linear|high_rank)|scatter.*mean|split_equal.*opset13"
 )
-
-
-@pytest.fixture(scope="session")
-def gpu():
-    """The first GPU's name, where torch can use it."""
-    try:
-        found = find_gpu("cuda")
-        import_extra("torch", "torch", "This test")
-        from rlexport.runtime.engines.on_torch.cuda import claim
-
-        claim(found, None)
-    except rlexport.Error as error:
-        pytest.skip(error.message)
-    return found.device
 
 
 @pytest.fixture(scope="session")

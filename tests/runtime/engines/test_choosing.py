@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import rlexport
+from rlexport.runtime import engines
 from rlexport.runtime.engines import gpus
 from tests.cases import run_cli
 
@@ -46,6 +47,7 @@ def install(monkeypatch):
     """Puts a driver, or None, in place of this machine's."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(gpus, "DRIVER", "no-such-driver")
+    engines._log_once.cache_clear()
     real = ctypes.CDLL
 
     def install(driver):
@@ -106,20 +108,70 @@ def test_a_gpu_with_no_engine_for_it_names_each_cure(cartpole, install, base_ins
     assert error.code == "no-device"
     torch, onnxruntime, tensorflow = error.message.splitlines()
     assert "`torch` extra" in torch
-    assert "CPU-only build" in onnxruntime
+    assert "CPU-only build" in onnxruntime and "in a new environment" in onnxruntime
     assert "`tensorflow` extra" in tensorflow
 
 
-@pytest.mark.parametrize(("driver", "why"), [(None, "no NVIDIA driver"), (Driver(["T4"]), "CPU-only build")])
-def test_auto_takes_the_cpu_and_says_why(cartpole, install, base_install, caplog, driver, why):
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("driver", "level", "words"),
+    [
+        (None, "INFO", "No GPU was found, so policies run on the CPU."),
+        (Driver(result=34), "INFO", "No GPU was found"),
+        (Driver(), "INFO", "No GPU was found"),
+        (Driver(result=803), "WARNING", "reboot"),
+        (Driver(["T4"]), "WARNING", "CPU-only build"),
+    ],
+)
+def test_auto_takes_the_cpu_and_says_why_once(cartpole, install, base_install, caplog, driver, level, words):
     install(driver)
     with caplog.at_level(logging.INFO, "rlexport"):
-        policy = rlexport.load(cartpole, device="auto")
-    assert (policy.engine, policy.device) == ("onnxruntime", "cpu")
-    assert policy.act(OBSERVATION) == rlexport.load(cartpole).act(OBSERVATION)
-    assert "runs on onnxruntime, cpu" in caplog.messages[-1]
-    assert why in caplog.messages[-1]
-    assert any(record.levelname == "WARNING" for record in caplog.records) == bool(driver)
+        policies = [rlexport.load(cartpole, device="auto") for _ in range(3)]
+    why, *loads = caplog.records
+    assert why.levelname == level and words in why.message
+    assert [record.message for record in loads] == [
+        "'default_policy' runs on onnxruntime, cpu. It passed the probes."
+    ] * 3
+    assert {(policy.engine, policy.device) for policy in policies} == {("onnxruntime", "cpu")}
+    assert policies[0].act(OBSERVATION) == rlexport.load(cartpole).act(OBSERVATION)
+
+
+@pytest.mark.gpu
+def test_each_worker_tries_its_own_gpu_first(install):
+    install(Driver(["A10", "T4", "L4"]))
+
+    def numbers(device, worker):
+        return [
+            gpu.number for gpu in engines.gpus_to_try(engines.EngineOptions(device=device, worker=worker))
+        ]
+
+    assert [numbers("auto", worker) for worker in (0, 1, 5)] == [[0, 1, 2], [1, 2, 0], [2, 0, 1]]
+    assert [numbers("cuda", worker) for worker in (0, 1, 5)] == [[0], [1], [2]]
+    assert (numbers("cuda:0", 1), numbers("cpu", 1)) == ([0], [])
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_doctors_json_is_json_when_cuda_libraries_are_missing(install, base_install, monkeypatch, capsys):
+    from rlexport.cli.doctor import doctor
+
+    install(Driver(["T4"] * 2))
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr("onnxruntime.preload_dlls", lambda: print("Failed to load libcublasLt.so.13"))
+    doctor(as_json=True)
+    shown = capsys.readouterr()
+    assert [found["device"] for found in json.loads(shown.out)["engines"]][:3] == ["cpu", "cuda:0", "cuda:1"]
+    assert "libcublasLt" in shown.err
+
+
+@pytest.mark.gpu
+def test_doctor_says_once_that_there_is_no_gpu(install, base_install, capsys):
+    from rlexport.cli.doctor import doctor
+
+    install(None)
+    doctor()
+    shown = capsys.readouterr().out
+    assert shown.count("No GPU was found") == 1 and "driver" not in shown
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
@@ -204,6 +256,7 @@ def test_a_framework_that_cannot_use_the_gpu(cartpole, install, monkeypatch, eng
     error = refusal(cartpole, engine=engine, device="cuda:98")
     assert error.code == "no-device"
     assert cure in error.message
+    assert ("in a new environment" in error.message) == (engine == "tensorflow")
 
 
 @pytest.mark.slow

@@ -4,6 +4,8 @@ import pytest
 import rlexport
 from rlexport.runtime.engines.memory import read_cap, run_splitting
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize(
     ("text", "size"),
@@ -35,6 +37,7 @@ def holding(rows, error):
         MemoryError("std::bad_alloc"),
         RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)"),
+        Exception("CUBLAS failure 3: the resource allocation failed ; GPU=0 ; expr=cublasCreate(&handle)"),
         Exception("Available memory of 0 is smaller than requested bytes of 256"),
     ],
 )

@@ -13,7 +13,7 @@ from rlexport.formats.spaces import Array
 from rlexport.formats.spec import GraphName
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.base import Engine, EngineOptions
-from rlexport.runtime.engines.gpus import Gpu
+from rlexport.runtime.engines.gpus import Gpu, install_advice
 from rlexport.runtime.engines.memory import run_splitting
 from rlexport.runtime.engines.on_tensorflow.graph import eagerly, run_traced, trace
 
@@ -51,7 +51,7 @@ class TensorFlowEngine(Engine):
 
 def _claim(gpu: Gpu, gpu_memory: str | None) -> None:
     """Check that TensorFlow can use the GPU, and cap what it may take there."""
-    install = "pip install 'tensorflow[and-cuda]' on Linux, or use --device cpu."
+    install = install_advice("pip install 'tensorflow[and-cuda]'")
     if not tf.test.is_built_with_cuda():
         raise Error("no-device", f"TensorFlow {tf.__version__} is a CPU-only build: {install}")
     gpus = tf.config.list_physical_devices("GPU")
