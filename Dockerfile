@@ -10,8 +10,11 @@ COPY rlexport rlexport
 RUN python -m venv /opt/rlexport && /opt/rlexport/bin/pip install ".[eval,remote]"
 
 FROM build AS build-gpu
-# torch's Linux wheel brings CUDA's libraries, and the NVIDIA Container Toolkit brings the driver.
-RUN /opt/rlexport/bin/pip install ".[torch]"
+# The release that the GPU tests ran on. Its wheel on PyPI brings the libraries of CUDA 13, and the NVIDIA
+# Container Toolkit brings the driver. For another CUDA, give the index URL that pytorch.org lists for it.
+ARG TORCH=2.11.0
+ARG TORCH_INDEX_URL=
+RUN /opt/rlexport/bin/pip install "torch==${TORCH}" ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"}
 
 FROM python:${PYTHON}-slim AS base
 RUN useradd --uid 10001 --create-home rlexport && install -d -o rlexport -g rlexport /models
@@ -28,6 +31,8 @@ CMD ["serve", "/models"]
 FROM base AS gpu
 COPY --from=build-gpu /opt/rlexport /opt/rlexport
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RLEXPORT_ENGINE=torch RLEXPORT_DEVICE=cuda
+# Newer releases of torch would compile some operators on first use, and the image has no C compiler.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 
 # The last stage is the default.
 FROM base AS cpu

@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU_PYTHON ?= 3.12
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 export ORT_DISABLE_TELEMETRY := 1
 export RAY_USAGE_STATS_ENABLED := 0
 # Keeps Ray on 127.0.0.1, on Linux too.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER := 0
 
-.PHONY: bench soak demo test test-slow lint
+.PHONY: bench soak gpu-wheels demo test test-slow lint
 
 demo: $(VENV)/.eval
 	$(BIN)/python examples/demo.py
@@ -33,6 +34,10 @@ bench: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
+
+# For `python -m benchmarks.gpu_check` on an offline machine, whose Python is GPU_PYTHON.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu_wheels --python $(GPU_PYTHON)
 
 # Installs the extra that the stamp is named after.
 $(VENV)/.%: pyproject.toml

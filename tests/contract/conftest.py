@@ -12,6 +12,7 @@ from tests.servers import serving
 ENGINES = [
     "onnxruntime",
     pytest.param("torch", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=[pytest.mark.slow, pytest.mark.gpu]),
     pytest.param("tensorflow", marks=pytest.mark.slow),
 ]
 
@@ -25,12 +26,15 @@ def server(converted):
 @pytest.fixture(scope="session", params=[*ENGINES, "http", "websocket"])
 def opened(request, converted):
     """Gives a case's policy, as one implementation has it."""
+    local = {"engine": request.param}
+    if request.param == "cuda":
+        local = {"engine": "torch", "device": request.getfixturevalue("gpu")}
     with ExitStack() as stack:
 
         @functools.cache
         def opened(name, policy=None):
             if request.param not in ("http", "websocket"):
-                return rlexport.load(converted(name), policy=policy, engine=request.param)
+                return rlexport.load(converted(name), policy=policy, **local)
             server = request.getfixturevalue("server")
             url = server.url if request.param == "http" else server.ws_url
             return stack.enter_context(rlexport.connect(url, model=name, policy=policy))

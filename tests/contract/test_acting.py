@@ -114,14 +114,14 @@ def test_one_of_several_policies_is_chosen_by_name(opened):
         opened(MULTI_AGENT, "pilot")
 
 
-def test_a_policy_describes_itself(opened, converted):
+def test_a_policy_describes_itself(opened, converted, request):
     policy = opened(LSTM)
     assert isinstance(policy, rlexport.Policy)
     assert policy.artifact_id == converted(LSTM).id
     assert policy.spec == converted(LSTM).spec["policies"]["default_policy"]
     assert (policy.stateful, opened(CARTPOLE).stateful) == (True, False)
     assert (policy.observation_space.shape, policy.action_space.n) == ((5,), 3)
-    assert policy.device == "cpu"
+    assert policy.device == ("cuda:0" if "cuda" in request.node.name else "cpu")
     assert "Discrete(3)" in repr(policy)
     assert all(word in policy._repr_html_() for word in ("PPO", "Discrete(3)", "lstm", policy.engine))
 

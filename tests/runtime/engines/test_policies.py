@@ -8,47 +8,22 @@ import numpy as np
 import pytest
 
 import rlexport
-from rlexport.formats.artifact import decode_tensors, read_bundle
-from rlexport.runtime.doctor import working_pairs
+from rlexport.formats.artifact import read_bundle
 from rlexport.runtime.engines import open_engine
 from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.probes import replay_probes, row_differences
 from tests.cases import CARTPOLE, CASES, Case, all_cases
+from tests.runtime.engines.batches import ATARI, KINDS, LSTM, assert_like_onnxruntime, distinct_rows
 
 pytestmark = pytest.mark.slow
 
-LSTM, ATARI = "2.61.0-ppo-torch-lstm-prev-action-reward", "2.61.0-ppo-torch-old-stack-atari"
-KINDS = [LSTM, ATARI, "2.61.0-ppo-torch-mean-std-filter", "2.9.3-ppo-torch-nested-actions"]
 OBSERVATIONS = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
-
-
-def distinct_rows(bundle, graph, rows):
-    """The probes' inputs, shuffled and scaled so that no row can stand in for another."""
-    probes, random = decode_tensors(bundle.probes, "probes"), np.random.default_rng(rows)
-    inputs = []
-    for tensor in bundle.policy.graphs[graph].inputs:
-        array = random.choice(probes[f"input/{tensor.name}"], rows)
-        if array.dtype.kind == "f":
-            array *= random.uniform(0.9, 1, array.shape).astype(array.dtype)
-        inputs.append(array)
-    return inputs
-
-
-def assert_like_onnxruntime(engine, bundle, sizes):
-    reference = open_engine(bundle, EngineOptions())
-    for graph in bundle.graphs:
-        batches = [distinct_rows(bundle, graph, rows) for rows in sizes]
-        answers = [engine.run(graph, batch) for batch in batches]  # Later runs must leave these alone.
-        for batch, found in zip(batches, answers, strict=True):
-            for one, other in zip(found, reference.run(graph, batch), strict=True):
-                assert (one.dtype, one.shape) == (other.dtype, other.shape)
-                assert row_differences(one, other).max() < 1e-4
 
 
 def with_buckets(bundle, record=lambda work: work):
     """The GPU path, with plain repetition in place of CUDA graphs."""
     engine = open_engine(bundle, EngineOptions("torch"))
-    engine.record_buckets(bundle, record)
+    engine.capture_buckets(bundle, record)
     return engine
 
 
@@ -63,12 +38,14 @@ def test_matches_rllib(case, engine, converted):
         case.assert_matches(policy, policy_id)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", KINDS)
 def test_buckets_pad_and_keep_rows_apart(converted, name):
     bundle = read_bundle(converted(name).path, None)
     assert_like_onnxruntime(with_buckets(bundle), bundle, [16, 5, 1, 2, 4, 17, 257])
 
 
+@pytest.mark.gpu
 def test_buckets_are_safe_between_threads(cartpole):
     engine = with_buckets(read_bundle(cartpole.path, None))
     with ThreadPoolExecutor(8) as pool:
@@ -76,6 +53,7 @@ def test_buckets_are_safe_between_threads(cartpole):
     np.testing.assert_allclose(found, engine.run("act", [OBSERVATIONS])[1], atol=1e-5)
 
 
+@pytest.mark.gpu
 def test_the_probes_catch_one_bad_recording(cartpole):
     bundle, recorded = read_bundle(cartpole.path, None), []
 
@@ -87,6 +65,7 @@ def test_the_probes_catch_one_bad_recording(cartpole):
         replay_probes(bundle, with_buckets(bundle, record))
 
 
+@pytest.mark.gpu
 def test_a_failed_capture_only_costs_speed(cartpole, caplog):
     bundle, recorded = read_bundle(cartpole.path, None), []
 
@@ -124,13 +103,13 @@ def test_images_travel_as_bytes_and_weights_once(converted):
 
     from rlexport.runtime.engines.on_torch.graph import TorchGraph
     from rlexport.runtime.engines.on_torch.operators import OPERATORS
-    from rlexport.runtime.engines.on_torch.staging import _upload
+    from rlexport.runtime.engines.on_torch.staging import _staged
     from rlexport.runtime.engines.program import read_program
 
     bundle, shared = read_bundle(converted(ATARI).path, None), {}
     for name, data in bundle.graphs.items():
         program = read_program(onnx.load_model_from_string(data), bundle.weights, "torch", OPERATORS)
-        inputs = [_upload(array, "meta") for array in distinct_rows(bundle, name, 700)]
+        inputs = [_staged(array, "meta").to("meta") for array in distinct_rows(bundle, name, 700)]
         assert inputs[0].dtype == torch.uint8
         assert len(TorchGraph(program, "meta", shared)(inputs, {})[0]) == 700
     assert len(bundle.weights) / 2 < sum(tensor.nbytes for tensor in shared.values()) < len(bundle.weights)
@@ -154,18 +133,37 @@ def test_the_callers_torch_modes_change_nothing(cartpole):
     assert_like_onnxruntime(engine, bundle, [3])
 
 
-def test_tf32_is_switched_only_for_our_work():
-    import torch
+TF32_SCRIPT = """
+import sys, torch
+from rlexport.runtime.engines.on_torch.cuda import tf32
 
-    from rlexport.runtime.engines.on_torch.cuda import tf32
+backends = torch.backends
+leaves = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+exec(sys.argv[1])
+for allowed, mode in ((False, "ieee"), (True, "tf32")) if sys.argv[2] else ():
+    with tf32(allowed):
+        assert [leaf.fp32_precision for leaf in leaves] == [mode] * 3
+# A switch that was unset must still follow its parent.
+for owner, mode in ((backends, backends.fp32_precision), (backends, "tf32"), (backends.cudnn, "ieee")):
+    owner.fp32_precision = mode
+    print([item.fp32_precision for item in (backends, backends.cudnn, *leaves, backends.mkldnn)])
+"""
 
-    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    for allowed, mode in ((False, "ieee"), (True, "tf32")):
-        with tf32(allowed):
-            assert (
-                torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == mode
-            )
-        assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == before
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "",
+        "torch.set_float32_matmul_precision('high')",
+        "backends.cudnn.fp32_precision = 'tf32'; backends.cudnn.rnn.fp32_precision = 'ieee'",
+    ],
+)
+def test_the_tf32_switches_are_put_back_as_they_were(setup):
+    switched, untouched = (
+        subprocess.check_output([sys.executable, "-c", TF32_SCRIPT, setup, switch]) for switch in ("yes", "")
+    )
+    assert switched == untouched
 
 
 def test_tensorflow_runs_with_eager_mode_off_as_rllib_leaves_it(converted):
@@ -175,39 +173,3 @@ def test_tensorflow_runs_with_eager_mode_off_as_rllib_leaves_it(converted):
         "Case(sys.argv[2]).assert_matches(rlexport.load(sys.argv[1], engine='tensorflow'))"
     )
     subprocess.run([sys.executable, "-c", script, converted(LSTM), LSTM], check=True, cwd=CASES.parents[2])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("engine", ["torch", "onnxruntime", "tensorflow"])
-def test_on_a_gpu(converted, gpu, engine, name, caplog):
-    if (engine, gpu) not in working_pairs():
-        pytest.skip(f"{engine} can't use {gpu}: see `rlexport doctor`.")
-    bundle = read_bundle(converted(name).path, None)
-    assert_like_onnxruntime(open_engine(bundle, EngineOptions(engine, gpu)), bundle, [16, 5, 1, 256, 700])
-    Case(name).assert_matches(rlexport.load(converted(name), engine=engine, device=gpu))
-    assert "No CUDA graph" not in caplog.text
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_outlive_another_policys(cartpole, gpu):
-    import torch
-
-    old, new = (rlexport.load(cartpole, device="auto") for _ in range(2))
-    assert (new.engine, new.device) == ("torch", gpu)
-    del old
-    torch.cuda.empty_cache()
-    Case(CARTPOLE).assert_matches(new)
-
-
-@pytest.mark.gpu
-def test_a_cap_splits_a_large_batch(converted, gpu):
-    import torch
-
-    bundle = read_bundle(converted(ATARI).path, None)
-    try:
-        engine = open_engine(bundle, EngineOptions("torch", gpu, gpu_memory="400MiB"))
-        assert_like_onnxruntime(engine, bundle, [8192, 1])
-        assert torch.cuda.memory_reserved() <= 400 << 20
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,19 +1,16 @@
-"""The calls that only a GPU can answer. The rest of the engine runs on any device."""
+"""torch's process-wide CUDA state: whether it works, its memory cap and its TF32 switches."""
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from rlexport.formats.errors import Error, brief
 from rlexport.runtime.engines.gpus import Gpu
 
-# One for the process: TF32 is a global switch, and nothing may free memory while a graph is being captured.
+# Held for all work on a GPU: the TF32 switches are global, and CUDA graphs share their scratch memory.
 LOCK = threading.RLock()
 
 
@@ -41,56 +38,22 @@ def claim(gpu: Gpu, gpu_memory: str | None) -> None:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """torch allows it in convolutions by default. The program's own choice is put back afterwards."""
+    """Allow or forbid TF32 in matrix products, convolutions and RNNs, then put the switches back.
+
+    From torch 2.9 the switches form a tree, and one that is unset reports its parent's value. Writing that
+    value back would detach it from its parent. So parents are set first, and a child only if it still differs.
+    """
     backends = torch.backends
     wanted: object
-    if hasattr(backends.cudnn, "conv"):  # From torch 2.9.
-        owners = backends.cuda.matmul, backends.cudnn.conv
+    if hasattr(backends.cudnn, "conv"):
+        owners = [backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
         name, wanted = "fp32_precision", "tf32" if allowed else "ieee"
     else:
-        owners = backends.cuda.matmul, backends.cudnn
+        owners = [backends.cuda.matmul, backends.cudnn]
         name, wanted = "allow_tf32", allowed
-    before = [getattr(owner, name) for owner in owners]
-    try:
+    with ExitStack() as undo:
         for owner in owners:
-            setattr(owner, name, wanted)
+            if (before := getattr(owner, name)) != wanted:
+                undo.callback(setattr, owner, name, before)
+                setattr(owner, name, wanted)
         yield
-    finally:
-        for owner, old in zip(owners, before, strict=True):
-            setattr(owner, name, old)
-
-
-class _Recorder:
-    """Captures CUDA graphs into one pool of scratch memory, so they must run one at a time.
-
-    Every policy on a GPU shares it. cuBLAS keeps one workspace for a stream, and torch may drop that with
-    any graph captured there: only inside a pool that outlives them all does it stay safe for the others.
-    """
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-
-    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
-            work()  # Loading kernels and planning convolutions can't be captured.
-            # The stream is entered twice, because torch.cuda.graph stays on it when a capture fails.
-            with (
-                torch.cuda.stream(self._stream),
-                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-            ):
-                work()
-        return partial(self._replay, graph)
-
-    def _replay(self, graph: Any) -> None:
-        """A method, so that the recorder lives just as long as its graphs. Its pool ends with the last."""
-        graph.replay()
-
-
-_recorders: WeakValueDictionary[str, _Recorder] = WeakValueDictionary()
-
-
-def recorder(device: str) -> _Recorder:
-    with LOCK:
-        return _recorders.get(device) or _recorders.setdefault(device, _Recorder(device))

@@ -1,7 +1,7 @@
 """The torch engine."""
 
-import gc
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,17 +15,20 @@ from rlexport.formats.errors import brief
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import PROBES_FILE, GraphName
 from rlexport.runtime.cpus import usable_cpus
-from rlexport.runtime.engines.base import Engine, EngineOptions
+from rlexport.runtime.engines.base import Engine, EngineOptions, RowCall
 from rlexport.runtime.engines.gpus import Gpu
 from rlexport.runtime.engines.memory import run_splitting
 from rlexport.runtime.engines.on_torch import cuda
+from rlexport.runtime.engines.on_torch.cuda_graphs import stream_of
 from rlexport.runtime.engines.on_torch.graph import Key, TorchGraph
 from rlexport.runtime.engines.on_torch.operators import OPERATORS
-from rlexport.runtime.engines.on_torch.staging import Bucket, Recorder, run_once
-from rlexport.runtime.engines.program import read_program
+from rlexport.runtime.engines.on_torch.staging import Bucket, Capture, run_chunked, run_once
+from rlexport.runtime.engines.program import inferred_shapes, read_program
 
-# Past the last, launching kernels is a small part of the time, and fixed buffers would only hold memory.
-BUCKET_SIZES = (1, 4, 16, 64, 256)
+BUCKET_SIZES = (1, 4, 16, 64, 256, 1024, 4096)
+# How many numbers a bucket's run may compute. Past that, launching kernels is a small part of the time, so
+# padding would cost more than a CUDA graph saves, and its buffers would only hold memory.
+_BUCKET_NUMBERS = 2**23
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -48,19 +51,20 @@ class TorchEngine(Engine):
             with self._working():
                 self._graphs[name] = TorchGraph(program, self.device, shared, _HALVES.get(self.precision))
         if gpu:
-            self.record_buckets(bundle, cuda.recorder(self.device))
+            self.capture_buckets(bundle, lambda work: stream_of(gpu.device).capture(work))
 
-    def record_buckets(self, bundle: Bundle, record: Recorder) -> None:
-        """Smallest first, until one fails. Batches that no bucket holds run operator by operator."""
-        self.batch_sizes = (*BUCKET_SIZES, BUCKET_SIZES[-1] + 1)
+    def capture_buckets(self, bundle: Bundle, capture: Capture) -> None:
+        """Capture each bucket size, smallest first, until one fails. Larger batches run operator by operator."""
+        most_rows = max(1, _BUCKET_NUMBERS // _numbers_in_a_row(bundle))
+        sizes = [size for size in BUCKET_SIZES if size <= most_rows]
+        self.batch_sizes = (*sizes, sizes[-1] + 1)
         probes = decode_tensors(bundle.probes, PROBES_FILE)
-        gc.collect()  # An old engine's graphs must not be freed in the middle of a capture.
-        for size in BUCKET_SIZES:
+        for size in sizes:
             for name, graph in self._graphs.items():
                 example = [probes[f"input/{tensor.name}"] for tensor in bundle.policy.graphs[name].inputs]
                 try:
                     with self._working():
-                        self._buckets[name].append(Bucket(graph, size, example, self.device, record))
+                        self._buckets[name].append(Bucket(graph, size, example, self.device, capture))
                 except RuntimeError as error:
                     logging.getLogger("rlexport").warning(
                         "No CUDA graph from batch size %d up, so those batches are slower: %s",
@@ -72,6 +76,17 @@ class TorchEngine(Engine):
     def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
         return run_splitting(partial(self._run, graph), inputs, self.device)
 
+    def row_call(self, graph: GraphName) -> RowCall:
+        if not self._buckets[graph]:
+            return super().row_call(graph)
+        run_row, finish = self._buckets[graph][0].run_row, self._graphs[graph].finish
+
+        def call(inputs: Sequence[Array]) -> Sequence[Array]:
+            with cuda.LOCK:
+                return finish(run_row(inputs))
+
+        return call
+
     def _run(self, name: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
         graph, rows = self._graphs[name], len(inputs[0])
         for bucket in self._buckets[name]:
@@ -79,7 +94,9 @@ class TorchEngine(Engine):
                 with cuda.LOCK:
                     return graph.finish(bucket.run(inputs))
         with self._working():
-            return graph.finish(run_once(graph, inputs, self.device))
+            if self.device == "cpu":
+                return graph.finish(run_once(graph, inputs, self.device))
+            return run_chunked(graph, inputs, self.device)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -90,3 +107,9 @@ class TorchEngine(Engine):
             else:
                 with cuda.LOCK, torch.cuda.device(self.device), cuda.tf32(self.precision == "tf32"):
                     yield
+
+
+def _numbers_in_a_row(bundle: Bundle) -> int:
+    """Count the numbers that acting on one row computes, as far as ONNX can infer their shapes."""
+    shapes = inferred_shapes(onnx.load_model_from_string(bundle.graphs["act"])).values()
+    return max(1, sum(math.prod(size or 1 for size in shape) for shape in shapes if None in shape))
