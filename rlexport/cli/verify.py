@@ -1,7 +1,6 @@
 """`rlexport verify`."""
 
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def verify(
-    artifact: Annotated[Path, Argument(help="The artifact's folder.")],
+    artifact: Annotated[str, Argument(help="An artifact: a folder, an archive or a URL.")],
     against: Annotated[
         str | None,
         Option(
@@ -39,25 +38,37 @@ def verify(
 ) -> None:
     """Check an artifact's files, its probes on every engine and device, and its answers against RLlib's."""
     from rlexport.formats.artifact import check_files, read_bundle
+    from rlexport.formats.paths import without_secrets
+    from rlexport.formats.sources import fetched
 
     if against is None and (python or code or settings):
         raise Error(
             "bad-argument", "--python, --code and --set are for --against CHECKPOINT, which is missing."
         )
     given = read_settings(settings)
-    spec = check_files(artifact)
-    bundles = [read_bundle(artifact, name, spec) for name in dict.fromkeys(policy or spec.policies)]
-    print(printable(f"The files of {artifact} (id {spec.id}) have the hashes that its spec lists.\n"))
+    with fetched(artifact) as folder:
+        spec = check_files(folder)
+        bundles = [read_bundle(folder, name, spec) for name in dict.fromkeys(policy or spec.policies)]
+    shown = printable(without_secrets(artifact))
+    print(f"The files of {shown} (id {spec.id}) have the hashes that its spec lists.\n")
     failures = _check_probes(bundles)
+    verdict = None
     if against is not None:
         options = {"python": python, "code": code, "episodes": episodes, "seed": seed}
-        failures += _check_verdict(_ask_rllib(bundles, against, given, options))
+        verdict = _ask_rllib(bundles, against, given, options)
+        failures += _check_verdict(verdict)
     if failures:
-        raise Error("mismatch", "\n".join(failures))
-    if against is None:
+        raise Error("mismatch", "\n".join([*failures, *(verdict.unchecked if verdict else ())]))
+    if verdict is None:
         print("\nPassed. Only --against CHECKPOINT shows that the artifact acts as RLlib does.")
+    elif verdict.unchecked:
+        lines = [
+            "The answers agree, but RLlib had to be given the same guesses as the artifact.",
+            *verdict.unchecked,
+        ]
+        raise Error("needs-settings", "\n".join(lines))
     else:
-        print("\nPassed: the artifact acts as RLlib does.")
+        print(f"\nPassed: the artifact acts as RLlib does, in Ray {printable(verdict.ray_version)}.")
 
 
 def _check_probes(bundles: list["Bundle"]) -> list[str]:
@@ -80,7 +91,6 @@ def _ask_rllib(
 ) -> "Verdict":
     from rlexport.exporter.describing.settings import flatten_settings
     from rlexport.exporter.reading.locate import locate
-    from rlexport.exporter.reading.read import read_checkpoint
     from rlexport.exporter.reading.source import fetched
     from rlexport.exporter.tracing.child import find_python
     from rlexport.exporter.tracing.verifying.against import verify_against
@@ -90,13 +100,11 @@ def _ask_rllib(
     interpreter = find_python(options["python"])
     policies = {bundle.policy_id: LocalPolicy(bundle, EngineOptions()) for bundle in bundles}
     with fetched(against) as root:
-        checkpoint = read_checkpoint(locate(root))
+        checkpoint = locate(root)
         sys.stdout.flush()
         print(
-            printable(
-                f"\nRLlib now unpickles {checkpoint.path} and its trial's config, under {interpreter}. "
-                "Unlike converting, that runs whatever code those files hold."
-            ),
+            f"\nRLlib now unpickles {printable(str(checkpoint))} and its trial's config, under "
+            f"{printable(interpreter)}. Unlike converting, that runs whatever code those files hold.",
             file=sys.stderr,
             flush=True,
         )
@@ -110,9 +118,7 @@ def _check_verdict(verdict: "Verdict") -> list[str]:
 
     outputs = ("action", "dist_inputs", "value")
     print(
-        printable(
-            f"\nThe largest differences from Ray {verdict.ray_version}'s sampler ({TOLERANCE} is allowed):"
-        )
+        f"\nThe largest differences from Ray {printable(verdict.ray_version)}'s sampler ({TOLERANCE} is allowed):"
     )
     rows, failures = [], []
     for name, found in verdict.comparisons.items():

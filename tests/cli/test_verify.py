@@ -1,5 +1,7 @@
 import hashlib
+import itertools
 import os
+import re
 import shutil
 
 import pytest
@@ -10,6 +12,7 @@ from rlexport.exporter.tracing.verifying.comparison import compare
 from rlexport.formats.artifact import read_spec
 from rlexport.formats.spec import File, encode_spec
 from tests.cases import CARTPOLE, Case, run_cli
+from tests.untidy import UNTIDY, convert, saved_in_turn
 
 
 def verify_against(artifact, name, *arguments):
@@ -111,3 +114,72 @@ def test_a_custom_model_needs_its_code(converted):
     assert "needs model.MaskedModule" in without.stderr
     done = verify_against(converted(name), name, "--code", Case(name).folder / "model.py")
     assert done.returncode == 0, done.stderr
+
+
+def verify(artifact, checkpoint, *arguments):
+    return run_cli("verify", os.fspath(artifact), "--against", checkpoint, "--episodes", 1, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "last", "words"),
+    [
+        (
+            "2.61.0-ppo-torch-multi-agent",
+            "2.61.0-ppo-torch-mean-std-filter",
+            "RLlib restores only ['default_policy']",
+        ),
+        (
+            "2.61.0-ppo-torch-mean-std-filter",
+            "2.61.0-ppo-torch-no-local-runner",
+            "does not act as RLlib does",
+        ),
+    ],
+    ids=["modules", "weights and connectors"],
+)
+def test_an_earlier_save_in_the_folder_fails_and_the_last_passes(converted, tmp_path, first, last, words):
+    folder = saved_in_turn(tmp_path / "run", Case(first).checkpoint, Case(last).checkpoint)
+    stale = verify(converted(first), folder)
+    assert (stale.returncode, "Passed" in stale.stdout) == (1, False)
+    assert words in stale.stderr
+    done = verify(converted(last), folder)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_an_order_of_keys_that_nobody_states_is_no_pass(tmp_path):
+    checkpoint, setting = UNTIDY / "mixed-dict-order" / "run", "dict_order.observation.slots"
+    artifact, _ = convert(checkpoint, tmp_path / "model")
+    unstated = verify(artifact, checkpoint)
+    assert (unstated.returncode, "Passed" in unstated.stdout) == (1, False)
+    assert f"--set {setting}=sorted or --set {setting}=space" in unstated.stderr
+    assert verify(artifact, checkpoint, "--set", f"{setting}=sorted").returncode == 0
+    assert "does not act as RLlib does" in verify(artifact, checkpoint, "--set", f"{setting}=space").stderr
+
+
+@pytest.mark.slow
+def test_an_assumption_that_rllib_has_to_share_is_no_pass(tmp_path):
+    checkpoint = UNTIDY / "lone-module-filter" / "checkpoint"
+    artifact, _ = convert(checkpoint, tmp_path / "model")
+    unstated = verify(artifact, checkpoint)
+    assert (unstated.returncode, "Passed" in unstated.stdout) == (1, False)
+    stated = re.findall(r"say it here too: (--set) (\S+)", unstated.stderr)
+    assert verify(artifact, checkpoint, *itertools.chain(*stated)).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["random-opponent", "scripted-opponent"])
+def test_an_opponent_with_no_network_takes_no_part(name, tmp_path):
+    folder, options, arguments = UNTIDY / name, {}, []
+    if name == "scripted-opponent":
+        code = tmp_path / "registered.py"
+        registration = (
+            "from ray.rllib.models import ModelCatalog as C; C.register_custom_model('player', Brain)"
+        )
+        code.write_text(f"{(folder / 'models.py').read_text()}\n{registration}\n")
+        options, arguments = {"code": code}, ["--code", code]
+    done = verify(
+        convert(folder / "checkpoint", tmp_path / "model", **options)[0], folder / "checkpoint", *arguments
+    )
+    assert done.returncode == 0, done.stderr
+    assert "RLlib also restores" in done.stdout

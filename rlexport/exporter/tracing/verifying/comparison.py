@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array, Box, Space, leaves
 from rlexport.runtime.local import LocalPolicy
 from rlexport.runtime.probes import TOLERANCE, row_differences
@@ -65,8 +66,13 @@ def _numbers(action: Any, space: Space) -> Array:
     parts = []
     for path, _ in leaves(space):
         part = action
-        for key in path:
-            part = part[key]
+        try:
+            for key in path:
+                part = part[key]
+        except (LookupError, TypeError):
+            raise Error(
+                "mismatch", f"The artifact's actions are {space}, and RLlib's are nested otherwise."
+            ) from None
         parts.append(np.ravel(part).astype(np.float64))
     return np.concatenate(parts)
 

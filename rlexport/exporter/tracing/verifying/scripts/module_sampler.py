@@ -7,14 +7,16 @@ import copy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
-from .release import DEFAULT_ID, algorithm_class, as_dict, lookup, replace, with_settings
+from ...exchange import Refusal
+from .release import DEFAULT_ID, RELEASE, algorithm_class, lookup, replace, with_settings
 from .replay import Script, Solo, Team, registered
+from .restoring import CONSTRUCTOR, Restored, require_restored
 from .unpickling import Loader
 
-_CONSTRUCTOR = "class_and_ctor_args"
 _PIPELINES = {"env_to_module_connector": "_env_to_module", "module_to_env_connector": "_module_to_env"}
 _ALONE = {
     "num_env_runners": 0,
@@ -28,21 +30,31 @@ _ALONE = {
 _MAPPING_TRIES = 32
 
 
-def play(script: Script, request: dict[str, Any], loader: Loader) -> None:
-    root = Path(request["checkpoint"])
-    modules = {name: _module(Path(folder), loader) for name, folder in request["modules"].items()}
-    config, is_whole = _config(root, request, loader)
-    folders = {
-        name: next(filter(Path.is_dir, (root / "env_runner" / name, root / name)), None)
-        for name in _PIPELINES
-    }
-    if is_whole and list(config.policies) != [DEFAULT_ID]:
-        runner = _team_runner(config, script, request, modules, _agent_spaces(folders, loader))
+def play(
+    script: Script, request: dict[str, Any], restored: Restored, loader: Loader, facts: dict[str, Any]
+) -> None:
+    config, folders = _config(restored, request), dict(restored.folders)
+    pipelines = _pipeline_folders(restored, config)
+    vars(config).update(_ALONE)
+    entries = list(dict.fromkeys(episode["policy"] for episode in script.episodes))
+    is_whole = restored.config is not None
+    if not is_whole and len(folders) == len(entries) == 1:  # A module saved alone does not know its id.
+        folders = dict(zip(entries, folders.values()))
+    facts.update(policies=list(map(str, folders)), has_own_config=is_whole, without_spaces=[], flattens=False)
+    if is_whole and list(folders) != [DEFAULT_ID]:
+        spaces = _agent_spaces(pipelines, loader)
+        require_restored(entries, list(folders), list(spaces))
+        runner, modules = _team_runner(config, script, request, folders, spaces, loader)
     else:
+        require_restored(entries, list(folders), [])
+        if len(entries) > 1:
+            raise Refusal(
+                "unsupported", "Modules saved without their algorithm are checked singly: use --policy."
+            )
+        modules = {entries[0]: _module(folders[entries[0]], loader)}
         runner = _solo_runner(config, script, request, modules, is_whole)
-    for name, folder in folders.items():
-        if folder:
-            getattr(runner, _PIPELINES[name]).restore_from_path(folder)
+    for name, folder in pipelines.items():
+        getattr(runner, _PIPELINES[name]).restore_from_path(folder)
     for connector in runner._env_to_module.connectors:
         replace(connector, "_update_stats", False)
     for module in modules.values():
@@ -55,25 +67,40 @@ def play(script: Script, request: dict[str, Any], loader: Loader) -> None:
 
 def _module(folder: Path, loader: Loader) -> Any:
     """The learner's copy, which has the value head that an EnvRunner's copy drops."""
-    made = loader.state(folder, _CONSTRUCTOR)
-    if made is None:
+    if not (folder / CONSTRUCTOR).is_file():
         return lookup("core.rl_module.rl_module:RLModule").from_checkpoint(str(folder)).eval()
+    made = loader.file(folder / CONSTRUCTOR)
     args, kwargs = made["ctor_args_and_kwargs"]
     module = made["class"](*args, **kwargs)
-    module.set_state(loader.state(folder, "module_state"))
+    module.restore_from_path(folder)
     return module.eval()
 
 
-def _config(root: Path, request: dict[str, Any], loader: Loader) -> tuple[Any, bool]:
-    """Also whether it is the checkpoint's own: a module that was saved alone has none."""
-    state, made = loader.state(root, "algorithm_state"), loader.state(root, _CONSTRUCTOR)
-    stored, kind = {}, None
-    if state is not None and made:
-        args, kwargs = made["ctor_args_and_kwargs"]
-        stored, kind = as_dict(args[0] if args else kwargs["config"]), made["class"]
-    elif state is not None:
-        stored, kind = as_dict(state["config"]), state["algorithm_class"]
-    config = algorithm_class(kind, request["algorithms"]).get_default_config()
+def _pipeline_folders(restored: Restored, config: Any) -> dict[str, Path]:
+    """Ask the algorithm's class which components one with this config restores, and find the connectors there."""
+    if restored.config is None or restored.state:
+        return {}
+    components = lookup("algorithms.algorithm:Algorithm").get_checkpointable_components
+    evaluates = bool(config.evaluation_interval or config.evaluation_num_env_runners)
+    algorithm = mock.MagicMock(
+        config=config,
+        env_runner=not config.num_env_runners or getattr(config, "create_local_env_runner", True),
+        eval_env_runner=evaluates,
+        eval_env_runner_group=evaluates,
+    )
+    names = [name for name, _ in components(algorithm)]
+    folders = {}
+    for pipeline in _PIPELINES:
+        places = [restored.path / name / ("" if name == pipeline else pipeline) for name in names]
+        if any(map(Path.is_dir, places)):
+            folders[pipeline] = next(filter(Path.is_dir, places))
+    return folders
+
+
+def _config(restored: Restored, request: dict[str, Any]) -> Any:
+    """A module that was saved alone has no config, and gets the algorithm's defaults."""
+    stored = restored.config or {}
+    config = algorithm_class(restored.algorithm, request["algorithm"]).get_default_config()
     kept = {
         key: value for key, value in stored.items() if not key.startswith("callbacks") and key != "_is_frozen"
     }
@@ -82,15 +109,16 @@ def _config(root: Path, request: dict[str, Any], loader: Loader) -> tuple[Any, b
     vars(config).update(kept)
     config.update_from_dict({key: renamed[key] for key in ("framework", "lambda") if key in renamed})
     config.update_from_dict(with_settings({}, request["settings"]))
-    vars(config).update(_ALONE)
-    return config, state is not None
+    return config
 
 
 def _solo_runner(
     config: Any, script: Script, request: dict[str, Any], modules: dict[str, Any], is_whole: bool
 ) -> Any:
     [(name, module)] = modules.items()
-    config.env = registered(Solo, script, request["spaces"][name])
+    # The module's own action space, so that wrong bounds in the artifact show.
+    acted = (module if hasattr(module, "action_space") else module.config).action_space
+    config.env = registered(Solo, script, (request["spaces"][name][0], acted))
     if not is_whole:
         config.rl_module(rl_module_spec=lookup("core.rl_module.rl_module:RLModuleSpec").from_module(module))
     runner = (config.env_runner_cls or lookup("env.single_agent_env_runner:SingleAgentEnvRunner"))(
@@ -100,15 +128,21 @@ def _solo_runner(
     return runner
 
 
-def _agent_spaces(folders: dict[str, Path | None], loader: Loader) -> dict[Any, tuple[Any, Any]]:
-    folder = folders["env_to_module_connector"]
-    args = loader.state(folder, _CONSTRUCTOR)["ctor_args_and_kwargs"][0] if folder else ()
+def _agent_spaces(pipelines: dict[str, Path], loader: Loader) -> dict[Any, tuple[Any, Any]]:
+    folder = pipelines.get("env_to_module_connector")
+    args = loader.file(folder / CONSTRUCTOR)["ctor_args_and_kwargs"][0] if folder else ()
     return {agent: (args[0][agent], args[1][agent]) for agent in args[0].spaces} if args else {}
 
 
 def _team_runner(
-    config: Any, script: Script, request: dict[str, Any], modules: dict[str, Any], spaces: dict[Any, Any]
-) -> Any:
+    config: Any,
+    script: Script,
+    request: dict[str, Any],
+    folders: dict[Any, Path],
+    spaces: dict[Any, Any],
+    loader: Loader,
+) -> tuple[Any, dict[str, Any]]:
+    """Return the runner and its modules: only those that are played, since a scripted one may need code."""
     given = request["spaces"]
     spaces = spaces or {
         agent: given[entry] for entry in given for agent in request["agents"][entry] or [entry]
@@ -116,12 +150,37 @@ def _team_runner(
     served = {agent: _modules_of(config, agent) for agent in spaces}
     for episode in script.episodes:
         episode["agent"], episode["module"] = _cast(episode["policy"], request, spaces, served)
+    played = dict.fromkeys(episode["module"] for episode in script.episodes)
+    require_restored(list(played), list(folders), [])
+    modules = {name: _module(folders[name], loader) for name in played}
+    if len(modules) < len(folders):
+        _keep_only(config, modules)
     config.env = registered(Team, script, spaces)
     runner = lookup("env.multi_agent_env_runner:MultiAgentEnvRunner")(config=config)
     vars(runner.config)["policy_mapping_fn"] = lambda *_, **__: script.episode["module"]
     for name, module in modules.items():
         runner.module.add_module(name, module, override=True)
-    return runner
+    return runner, modules
+
+
+def _keep_only(config: Any, modules: dict[str, Any]) -> None:
+    single = lookup(
+        "core.rl_module.rl_module:RLModuleSpec", "core.rl_module.rl_module:SingleAgentRLModuleSpec"
+    )
+    multi = lookup(
+        "core.rl_module.multi_rl_module:MultiRLModuleSpec",
+        "core.rl_module.marl_module:MultiAgentRLModuleSpec",
+    )
+    specs = {name: single.from_module(module) for name, module in modules.items()}
+    policy = lookup("policy.policy:PolicySpec")
+    vars(config).update(
+        policies={
+            name: policy(None, spec.observation_space, spec.action_space) for name, spec in specs.items()
+        },
+        policies_to_train=None,
+        policy_mapping_fn=lambda *_, **__: next(iter(modules)),
+        _rl_module_spec=multi(**{"rl_module_specs" if RELEASE >= (2, 38) else "module_specs": specs}),
+    )
 
 
 def _modules_of(config: Any, agent: Any) -> list[str]:

@@ -7,26 +7,41 @@ import inspect
 from typing import Any
 
 from . import policy_files
-from .policy_worker import build_evolution, build_worker
+from .policy_worker import build_evolution, build_worker, recorded_action_space
 from .release import DEFAULT_ID, RELEASE, algorithm_class, lookup, replace
 from .replay import Script
+from .restoring import Restored, require_restored
 from .unpickling import Loader
 
 _SEND = "_process_policy_eval_results"  # Each sampler's step from the network's outputs to the environment.
 _DIST_INPUTS = ("q_values", "action_dist_inputs", "behaviour_logits")
 
 
-def play(script: Script, request: dict[str, Any], loader: Loader) -> None:
-    saved = policy_files.load(request, loader)
-    algorithm = algorithm_class(saved.algorithm, request["algorithms"])
+def play(
+    script: Script, request: dict[str, Any], restored: Restored, loader: Loader, facts: dict[str, Any]
+) -> None:
+    entries = list(dict.fromkeys(episode["policy"] for episode in script.episodes))
+    saved = policy_files.load(restored, entries, loader)
+    require_restored(entries, list(saved.states), [])
+    algorithm = algorithm_class(saved.algorithm, request["algorithm"])
     stored_ids = {str(name): name for name in saved.states}
     for episode in script.episodes:
         episode["agent"] = stored_ids[episode["policy"]]
+    facts.update(
+        policies=list(stored_ids), has_own_config=saved.has_own_config, without_spaces=[], flattens=True
+    )
+    for entry in entries:
+        acted = recorded_action_space(saved, stored_ids[entry])
+        if acted is None:
+            facts["without_spaces"].append(entry)
+        else:  # So that wrong bounds in the artifact show.
+            request["spaces"][entry] = request["spaces"][entry][0], acted
     _freeze_filters()
-    if request["algorithms"][-1] in ("ES", "ARS"):
+    if request["algorithm"] in ("ES", "ARS"):
         _roll_out(build_evolution(algorithm, saved, script, request), saved, script)
     _listen(script)
     worker = build_worker(algorithm, saved, script, request)
+    facts["flattens"] = getattr(worker, "preprocessing_enabled", True)
     worker.sync_filters({**worker.filters, **saved.filters})
     for name in list(worker.policy_map.keys()):
         worker.policy_map[name].set_state(saved.states[name])

@@ -90,7 +90,10 @@ def _config(algorithm: Any, saved: Saved, script: Script, request: dict[str, Any
     else:
         agents = {episode["agent"]: spaces[episode["policy"]] for episode in script.episodes}
         config["env"] = registered(Team, script, agents)
-        team = {"policies": _policies(saved, spaces), "policy_mapping_fn": lambda agent, *_, **__: agent}
+        team = {
+            "policies": _policies(saved, spaces, list(agents)),
+            "policy_mapping_fn": lambda agent, *_, **__: agent,
+        }
         # From 2.2 on, both places count.
         config.update({key: value for key, value in team.items() if key in known}, multiagent=team)
     return config
@@ -108,7 +111,7 @@ def _parts(spec: Any) -> tuple[Any, ...]:
         return None, None, None, spec.get("config")
     if hasattr(spec, "policy_class"):
         return tuple(getattr(spec, name) for name in names)
-    return tuple(spec) if spec else (None,) * 4
+    return tuple(spec) if isinstance(spec, (tuple, list)) else (None,) * 4
 
 
 def _overrides(saved: Saved, name: Any) -> dict[str, Any]:
@@ -122,12 +125,26 @@ def _overrides(saved: Saved, name: Any) -> dict[str, Any]:
     return {key: value for key, value in own.items() if key not in shared and not key.startswith("__")}
 
 
-def _policies(saved: Saved, spaces: dict[str, Any]) -> dict[Any, Any]:
-    """All of them in their order, since TensorFlow numbers the layers of one after those of the last."""
+def recorded_action_space(saved: Saved, name: Any) -> Any:
+    """Return the action space that the checkpoint or its config has for a policy, or None."""
+    spec = saved.specs.get(name)
+    if isinstance(spec, dict):
+        return lookup("utils.serialization:space_from_dict")(spec["action_space"])
+    candidates = _parts(spec)[2], _parts(_configured(saved).get(name))[2]
+    return next((space for space in candidates if hasattr(space, "sample")), None)
+
+
+def _policies(saved: Saved, spaces: dict[str, Any], played: list[Any]) -> dict[Any, Any]:
+    """Return the specs of the policies to build, in their order.
+
+    Those that are not played may be scripted, and need code. But before 1.5 TensorFlow numbers the layers of
+    one policy after those of the last, so there every policy with weights is built.
+    """
     policies = {}
-    for name in [
-        name for name in dict.fromkeys([*_configured(saved), *saved.states]) if name in saved.states
-    ]:
+    for name in dict.fromkeys([*_configured(saved), *saved.states]):
+        state = saved.states.get(name)
+        if name not in played and not (RELEASE < (1, 5) and isinstance(state, dict) and state):
+            continue
         kind, *stored, _ = _parts(_configured(saved).get(name))
         pair = spaces.get(str(name)) or stored
         if not any(side is None or isinstance(side, str) for side in pair):

@@ -50,20 +50,20 @@ def stay_local() -> None:
     replace(ray, "init", refuse)
 
 
-def algorithm_class(stored: Any, names: list[str]) -> Any:
-    """RLlib's own class behind the stored one, or else the first name that it knows."""
+def algorithm_class(stored: Any, name: str) -> Any:
+    """RLlib's own class behind the stored one, or else the one of that name."""
     for base in getattr(stored, "__mro__", ()):
         # Tune's subclass has the name of its base.
         is_own = getattr(sys.modules.get(base.__module__), base.__name__, None) is base
         if is_own and base.__module__.startswith("ray.rllib.") and base.__name__ != "Algorithm":
             return base
     known = lookup("algorithms.registry:ALGORITHMS", "agents.registry:ALGORITHMS")
-    for name in filter(known.__contains__, names):
-        found = known[name]()
+    for key in filter(known.__contains__, (name, f"contrib/{name}")):
+        found = known[key]()
         return found[0] if isinstance(found, tuple) else found
     raise Refusal(
         "unsupported",
-        f"Ray {ray.__version__} has no algorithm {names[-1]}. Name the training environment with --python PATH.",
+        f"Ray {ray.__version__} has no algorithm {name}. Name the training environment with --python PATH.",
     )
 
 

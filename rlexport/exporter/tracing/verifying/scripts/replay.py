@@ -21,7 +21,7 @@ class Finished(BaseException):
 
 
 class Script:
-    """Plays each episode in turn: {"agent", "policy", "observations", "rewards", "ordered"}."""
+    """Plays each episode in turn: {"agent", "policy", "observations", "rewards", "orders"}."""
 
     current: Script
 
@@ -70,7 +70,7 @@ class Script:
     def _observation(self) -> Any:
         every = self.episode["observations"]
         observation = copy.deepcopy(every[len(self.answers[self._at]) % len(every)])
-        return _ordered(observation) if self.episode["ordered"] else observation
+        return _ordered(observation, (), {tuple(path): keys for path, keys in self.episode["orders"]})
 
 
 def plain(value: Any) -> Any:
@@ -82,10 +82,14 @@ def plain(value: Any) -> Any:
     return np.array(value.detach().numpy() if hasattr(value, "detach") else value)
 
 
-def _ordered(value: Any) -> Any:
+def _ordered(value: Any, path: tuple[Any, ...], orders: dict[tuple[Any, ...], list[str]]) -> Any:
+    """Return the observation with an OrderedDict at each path that has an order, and plain dicts elsewhere."""
     if isinstance(value, dict):
-        return OrderedDict((key, _ordered(item)) for key, item in value.items())
-    return tuple(map(_ordered, value)) if isinstance(value, tuple) else value
+        items = [(key, _ordered(value[key], (*path, key), orders)) for key in orders.get(path, value)]
+        return OrderedDict(items) if path in orders else dict(items)
+    if isinstance(value, tuple):
+        return tuple(_ordered(item, (*path, at), orders) for at, item in enumerate(value))
+    return value
 
 
 def registered(kind: type, script: Script, spaces: Any) -> str:

@@ -6,10 +6,11 @@ import io
 import pickle
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ...exchange import Refusal
-from .release import lookup
+from .release import lookup, replace
 
 # Python 3.7 reads protocol 5 with the backport that importing Ray has loaded.
 _PICKLE: Any = sys.modules.get("pickle5", pickle)
@@ -22,12 +23,10 @@ class Loader:
         self.absent: set[str] = set()  # Names that did not import, such as the environment's class.
         self._loading = False
 
-    def state(self, folder: Path, stem: str) -> Any:
-        """The content of `stem`.pkl or of its msgpack form; None if there is neither."""
-        for file in (folder / (stem + suffix) for suffix in (".pkl", ".pt", ".msgpck", ".msgpack")):
-            if file.is_file():
-                return self.file(file)
-        return None
+    def stand_in_for_rllibs_pickle(self) -> None:
+        """Make RLlib's `restore_from_path` unpickle as this does, while it still chooses the files."""
+        tolerant = SimpleNamespace(load=lambda file: self.bytes(file.read()))
+        replace(lookup("utils.checkpoints"), "pickle", tolerant)
 
     def file(self, path: Path) -> Any:
         if not path.suffix.startswith(".msgp"):
