@@ -7,7 +7,7 @@ import typer
 
 import rlexport
 from rlexport.cli import bench, convert, doctor, evaluate, export, inspect, serve, verify, watch
-from rlexport.cli.terminal import printable
+from rlexport.cli.terminal import paragraph
 from rlexport.formats.errors import Error
 
 app = typer.Typer(
@@ -52,5 +52,8 @@ def main() -> None:
     try:
         app(prog_name="rlexport")
     except Error as error:
-        print(f"error ({error.code}): {printable(error.message)}", file=sys.stderr)
+        print(f"error ({error.code}): {paragraph(error.message)}", file=sys.stderr)
+        sys.exit(1)
+    except OSError as error:  # Such as a folder that may not be read.
+        print(f"error (io): {paragraph(str(error))}", file=sys.stderr)
         sys.exit(1)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rlexport.cli.engine_options import GpuMemoryOption, PrecisionOption, ThreadsOption
-from rlexport.cli.terminal import print_json, print_table, printable
+from rlexport.cli.terminal import paragraph, print_json, print_table, printable
 from rlexport.formats.errors import Error
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def bench(
         ["engine", "device", "precision", "batch", "median ms", "p99 ms", "actions/s"], map(_cells, timings)
     )
     for options, cause in failures:
-        print(printable(f"Skipped {options.engine} on {options.device}: {cause}"))
+        print(paragraph(f"Skipped {options.engine} on {options.device}: {cause}"))
 
 
 def _devices() -> list[str]:

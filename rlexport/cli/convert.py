@@ -1,6 +1,7 @@
 """`rlexport convert`."""
 
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from rlexport.cli.pairs import read_pairs, read_settings
-from rlexport.cli.terminal import command_line, printable
+from rlexport.cli.terminal import command_line, paragraph, printable
 from rlexport.formats.errors import Error
 
 
@@ -18,8 +19,13 @@ def convert(
         str, Argument(help="A checkpoint, trial or experiment: a path, an archive or a URL.")
     ],
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="The artifact's folder. By default it is named after the run."),
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="The artifact's folder. By default it is named after the run.",
+        ),
     ] = None,
     policy: Annotated[
         list[str] | None, Option(metavar="ID", help="Convert only this policy. Repeatable.")
@@ -28,7 +34,8 @@ def convert(
         Path | None, Option(metavar="FILE", help="The spaces as JSON, for a checkpoint that records none.")
     ] = None,
     env: Annotated[
-        str | None, Option(metavar="ID", help="Take the spaces from this Gymnasium environment.")
+        str | None,
+        Option(metavar="ENV", help="Take the spaces from this environment: an id, or FILE.py:CALLABLE."),
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -65,24 +72,16 @@ def convert(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing artifact.")] = False,
 ) -> None:
     """Convert a checkpoint into an artifact."""
-    from rlexport.exporter.convert import ASSUMPTION_WARNING
+    from rlexport.exporter.convert import ASSUMPTION_WARNING, NOTE_WARNING
+    from rlexport.formats.paths import local_path
 
     if every and (best or weights_only):
         raise Error("bad-argument", "--all can't be combined with --best or --weights-only.")
-    if weights_only:
-        from rlexport.exporter.weights_only import write_weights
-
-        path, count = write_weights(
-            checkpoint, output, policies=policy, best=best, mode=mode, overwrite=overwrite
-        )
-        print(
-            f"Wrote {count} tensors to {printable(str(path))}. They are as RLlib stored them, and no artifact."
-        )
-        return
+    target = None if output is None else local_path(output, "-o")
     options: dict[str, Any] = {
         "policies": policy,
         "spaces": spaces,
-        "env": env,
+        "env": _environment(env),
         "settings": read_settings(settings),
         "agents": read_pairs("--agent", agent, "AGENT=POLICY"),
         "code": code,
@@ -92,15 +91,35 @@ def convert(
     }
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
-            f"warning: {printable(str(message))}", file=sys.stderr
+            f"warning: {paragraph(str(message))}", file=sys.stderr
         )
-        if every:
+        if weights_only:
+            from rlexport.exporter.weights_only import write_weights
+
+            path, count = write_weights(
+                checkpoint, target, policies=policy, best=best, mode=mode, overwrite=overwrite
+            )
+            print(
+                f"Wrote {count} tensors to {printable(str(path))}. They are as RLlib stored them, and no artifact."
+            )
+        elif every:
             from rlexport.cli.convert_all import convert_all
 
-            convert_all(checkpoint, output, options)
+            warnings.filterwarnings("ignore", f"{NOTE_WARNING}: .*--all")
+            convert_all(checkpoint, target, options)
         else:
-            warnings.filterwarnings("ignore", ASSUMPTION_WARNING)  # The summary has them.
-            _convert_one(checkpoint, output, {**options, "best": best, "mode": mode})
+            for in_the_summary in (ASSUMPTION_WARNING, NOTE_WARNING):
+                warnings.filterwarnings("ignore", in_the_summary)
+            _convert_one(checkpoint, target, {**options, "best": best, "mode": mode})
+
+
+def _environment(name: str | None) -> Any:
+    """Make the environment if a callable is named, as `eval` does. `convert` itself looks up an id."""
+    if name is None or not re.fullmatch(r".+:[A-Za-z_][\w.]*", name):
+        return name
+    from rlexport.integrations.evaluation.arenas import made_env
+
+    return made_env(name)
 
 
 def _convert_one(checkpoint: str, output: Path | None, options: dict[str, Any]) -> None:
@@ -109,7 +128,7 @@ def _convert_one(checkpoint: str, output: Path | None, options: dict[str, Any]) 
     from rlexport.formats.artifact import read_spec
 
     artifact = convert(checkpoint, output, **options)
-    shown, spec = output or os.path.relpath(artifact.path), read_spec(artifact.path)
+    shown, spec = output or Path(os.path.relpath(artifact.path)), read_spec(artifact.path)
     print(printable(f"Converted {spec.source.checkpoint} to {shown} (id {spec.id})"))
     print_summary(spec.source, spec.policies)
     print(f"Next: {command_line('rlexport', 'serve', shown)}")

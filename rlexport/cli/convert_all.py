@@ -1,19 +1,26 @@
 """`rlexport convert --all`."""
 
 import re
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
-from rlexport.cli.terminal import command_line, printable
-from rlexport.exporter.convert import convert
+from rlexport.cli.terminal import command_line, paragraph, printable
+from rlexport.exporter.convert import convert, require_outside
 from rlexport.exporter.reading.diagnosis import no_checkpoint
 from rlexport.exporter.reading.locate import Found, list_checkpoints
 from rlexport.exporter.reading.source import fetched
+from rlexport.formats.artifact import read_spec
 from rlexport.formats.errors import Error
+from rlexport.formats.spec import SPEC_FILE, Spec, network_id
+from rlexport.formats.staging import staged
 
 
 def convert_all(source: str, output: Path | None, options: dict[str, Any]) -> None:
@@ -26,18 +33,15 @@ def convert_all(source: str, output: Path | None, options: dict[str, Any]) -> No
             raise no_checkpoint(root)
         output = output or Path(f"{_plain(root.resolve().name)}-models")
         console = Console(stderr=True)
-        targets = _targets(found, output)
-        for target, path in track(
-            targets.items(), "Converting", console=console, disable=not console.is_terminal
+        for model, number, path in track(
+            list(_planned(found, output)), "Converting", console=console, disable=not console.is_terminal
         ):
             try:
-                convert(path, target, **options)
-            except Error as error:
-                if error.code == "exists" and not options["overwrite"]:
+                if not model.add(path, number, options):
                     kept += 1
-                else:
-                    failures.append(error)
-                    print(printable(f"{path}: {error}"), file=sys.stderr)
+            except Error as error:
+                failures.append(error)
+                print(f"{printable(str(path))}: {paragraph(error.message)}", file=sys.stderr)
     done = len(found) - len(failures) - kept
     note = f" Kept {kept} that existed; --overwrite replaces them." if kept else ""
     print(printable(f"Converted {done} of {len(found)} checkpoints to {output}.{note}"))
@@ -46,20 +50,88 @@ def convert_all(source: str, output: Path | None, options: dict[str, Any]) -> No
     print(f"Next: {command_line('rlexport', 'serve', output)}")
 
 
-def _targets(found: list[Found], output: Path) -> dict[Path, Path]:
-    """TRIAL/ITERATION, which `serve` reads as models and versions. PBT repeats iterations within a trial."""
+class _Model:
+    """One trial's folder of versions, to which its checkpoints are added oldest first.
+
+    A number alone does not identify a checkpoint: a restored or cloned trial repeats iterations, and
+    overwrites checkpoints. So a version counts as a checkpoint's by the name and the time of its source.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._taken = {int(path.name) for path in folder.glob("*") if re.fullmatch("[0-9]{1,18}", path.name)}
+        self._earlier: dict[int, Spec] = {}  # What earlier runs wrote, until a checkpoint claims it.
+        for number in sorted(self._taken):
+            with suppress(Error):
+                self._earlier[number] = read_spec(folder / str(number))
+        self._last = -1
+
+    def add(self, checkpoint: Path, wanted: int, options: dict[str, Any]) -> bool:
+        """Give the checkpoint a version, if it can the wanted one. Return False if it had one, which is kept."""
+        name = checkpoint.resolve().name
+        namesakes = [number for number, spec in self._earlier.items() if spec.source.checkpoint == name]
+        own = next((number for number in namesakes if self._is_newer(number, checkpoint)), None)
+        if own is None and namesakes:  # Its files were copied or overwritten since.
+            return self._add_if_changed(checkpoint, wanted, namesakes, options)
+        if own is not None and not options["overwrite"]:
+            self._claim(own)
+            return False
+        convert(checkpoint, self._claim(self._free(wanted) if own is None else own), **options)
+        return True
+
+    def _add_if_changed(
+        self, checkpoint: Path, wanted: int, namesakes: list[int], options: dict[str, Any]
+    ) -> bool:
+        require_outside(checkpoint, self._folder)
+        with tempfile.TemporaryDirectory(prefix="rlexport-") as scratch:
+            artifact = convert(checkpoint, Path(scratch, "artifact"), **options)
+            networks = network_id(read_spec(artifact.path).files)
+            own = next((at for at in namesakes if network_id(self._earlier[at].files) == networks), None)
+            target = self._claim(self._free(wanted) if own is None else own)
+            if own is not None and not options["overwrite"]:
+                return False
+            with staged(target, overwrite=options["overwrite"]) as stage:
+                shutil.copytree(artifact, stage, dirs_exist_ok=True)
+        return True
+
+    def _is_newer(self, number: int, checkpoint: Path) -> bool:
+        """By the time of each file's last change of any kind, which a copy can't carry over."""
+        try:
+            files = [checkpoint, *checkpoint.rglob("*")]
+            changed = max(path.stat().st_ctime_ns for path in files if not path.is_dir())
+            return changed < (self._folder / str(number) / SPEC_FILE).stat().st_mtime_ns
+        except (OSError, ValueError):
+            return False
+
+    def _free(self, wanted: int) -> int:
+        """`serve` answers with the highest number, so a later checkpoint never gets a lower one."""
+        if wanted > self._last and wanted not in self._taken:
+            return wanted
+        return max(self._taken) + 1
+
+    def _claim(self, number: int) -> Path:
+        self._earlier.pop(number, None)
+        self._taken.add(number)
+        self._last = max(self._last, number)
+        return self._folder / str(number)
+
+
+def _planned(found: list[Found], output: Path) -> Iterator[tuple[_Model, int, Path]]:
+    """Yield each checkpoint with its trial's folder and the number that it should get there.
+
+    That is its iteration, or its position if the trial repeats one. `serve` reads them as models and versions.
+    """
     trials: dict[str, list[Found]] = {}
     for item in found:
         trials.setdefault(item.trial, []).append(item)
     names = [_plain(trial) for trial in trials]
-    targets = {}
     for at, items in enumerate(trials.values()):
-        name = names[at] if names.count(names[at]) == 1 else f"{names[at]}-{at}"
-        numbers = [item.iteration for item in items]
-        distinct = None not in numbers and len(set(numbers)) == len(numbers)
-        for position, item in enumerate(items, 1):
-            targets[output / name / str(item.iteration if distinct else position)] = item.path
-    return targets
+        model = _Model(output / (names[at] if names.count(names[at]) == 1 else f"{names[at]}-{at}"))
+        numbers = [item.iteration for item in items if item.iteration is not None]
+        if len(set(numbers)) < len(items):
+            numbers = list(range(1, len(items) + 1))
+        for item, number in zip(items, numbers, strict=True):
+            yield model, number, item.path
 
 
 def _plain(name: str) -> str:

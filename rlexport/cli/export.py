@@ -32,6 +32,7 @@ def export(
     """Write a policy as one ONNX file or a SavedModel, to run without rlexport."""
     from rlexport.formats.artifact import is_artifact, read_bundle
     from rlexport.formats.graph_check import OPSET
+    from rlexport.formats.paths import local_path
     from rlexport.formats.sources import fetched
 
     if to == "savedmodel" and (graph or opset is not None or overwrite):
@@ -40,6 +41,7 @@ def export(
             "--graph, --opset and --overwrite are for --to onnx. A SavedModel holds every graph, "
             "and each export adds a version.",
         )
+    output = local_path(output, "-o")
     place = output.resolve()
     if holder := next(filter(is_artifact, [place, *place.parents]), None):
         raise Error(

@@ -69,7 +69,7 @@ def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
     print_summary(found.source, found.policies)
     for name, error in found.refusals.items():
         print_rows([("policy", name), ("refused", error.message)])
-    if not found.refusals:
+    if found.policies and not found.refusals:
         print(f"Next: {command_line('rlexport', 'convert', given)}")
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from rlexport.cli.terminal import printable
+from rlexport.cli.terminal import paragraph
 from rlexport.formats.errors import Error, brief
 
 ENV_HELP = "A Gymnasium id, MODULE:CALLABLE or FILE.py:CALLABLE."
@@ -78,7 +78,7 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             # Looked up each time, since a progress bar puts its own stream there.
-            print(printable(self.format(record)), file=sys.stderr, flush=True)
+            print(paragraph(self.format(record)), file=sys.stderr, flush=True)
         except Exception:
             self.handleError(record)
 

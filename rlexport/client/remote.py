@@ -18,7 +18,7 @@ def connect(
     url: str,
     *,
     model: str | None = None,
-    policy: str | None = None,
+    policy: str | int | None = None,
     api_key: str | None = None,
     timeout: float = 30.0,
 ) -> Policy:
@@ -37,7 +37,7 @@ def connect(
 
 
 class RemotePolicy(Policy):
-    def __init__(self, address: Address, model: str | None, policy: str | None) -> None:
+    def __init__(self, address: Address, model: str | None, policy: str | int | None) -> None:
         self._transport = Transport(address)
         self._follow(Served(self._transport, model or only_model(self._transport), None, policy))
 

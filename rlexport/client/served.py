@@ -39,7 +39,9 @@ def only_model(transport: Transport) -> str:
 
 
 class Served:
-    def __init__(self, transport: Transport, model: str, version: str | None, policy: str | None) -> None:
+    def __init__(
+        self, transport: Transport, model: str, version: str | None, policy: str | int | None
+    ) -> None:
         reply = transport.get(f"/models/{quote(model, safe='')}", {"version": version} if version else {})
         try:
             found = msgspec.convert(reply, _Description)

@@ -1,5 +1,6 @@
 """`convert`: read, describe, build."""
 
+import dataclasses
 import os
 import re
 import warnings
@@ -13,22 +14,24 @@ from rlexport.exporter.building.writing import seal, write_graphs
 from rlexport.exporter.describing.context import Hints
 from rlexport.exporter.describing.describe import describe
 from rlexport.exporter.describing.settings import flatten_settings
-from rlexport.exporter.reading.locate import locate
+from rlexport.exporter.reading.locate import locate, passed_over_notes
 from rlexport.exporter.reading.read import read_checkpoint
 from rlexport.exporter.reading.source import fetched
 from rlexport.formats.artifact import Artifact, is_artifact
 from rlexport.formats.errors import Error, brief
+from rlexport.formats.paths import local_path
 from rlexport.formats.spec import Source
 from rlexport.formats.staging import staged
 
 ASSUMPTION_WARNING = "rlexport assumes"
+NOTE_WARNING = "rlexport notes"
 
 
 def convert(
     checkpoint: Any,
     output: str | os.PathLike[str] | None = None,
     *,
-    policies: str | Sequence[str] | None = None,
+    policies: str | int | Sequence[str | int] | None = None,
     spaces: Any = None,
     env: Any = None,
     settings: Mapping[str, Any] | None = None,
@@ -48,9 +51,10 @@ def convert(
         policies: The policies to convert. By default, all.
         spaces: For a checkpoint that records none: {"observation": space, "action": space}, or that by
             policy id, or a JSON file with either. A space is in the spec's form, or Gymnasium's.
-        env: An environment or its id, in place of `spaces`.
+        env: An environment or its id, in place of `spaces`. If the observation is a Dict, it is reset and
+            stepped once, to see the order of the keys.
         settings: RLlib config that the files lack or get wrong, nested as RLlib nests it.
-        agents: The policy of each agent, where filters are kept by agent.
+        agents: The policy of each agent.
         code: The file or module that defines a custom model, with `:Name` where there is a choice. It is run.
         python: The interpreter or environment to run `code` in. By default, this one.
         best: Take the checkpoint with the best value of this Tune metric.
@@ -61,19 +65,21 @@ def convert(
     hints = make_hints(
         policies=policies, spaces=spaces, env=env, settings=settings, agents=agents, code=code, python=python
     )
+    hints = dataclasses.replace(hints, strict=strict)
+    target = None if output is None else local_path(output, "The output")
     is_live = hasattr(checkpoint, "layers") and callable(checkpoint)
     with nullcontext() if is_live else fetched(checkpoint) as root:
         if root and is_artifact(root):
             raise Error("bad-argument", f"{checkpoint} is an artifact already. Load or serve it as it is.")
         path = root and locate(root, best=best, mode=mode)
-        if path and not is_keras_file(path):
-            description = describe(read_checkpoint(path), hints)
+        if root and path and not is_keras_file(path):
+            description = _describe_checkpoint(root, path, best, hints)
         else:
             from rlexport.exporter.describing.keras_models import describe_keras
 
             description = describe_keras(path or checkpoint, hints)
         _report_assumptions(description, strict)
-        target = _default_output(description.source, path) if output is None else Path(output)
+        target = target or _default_output(description.source, path)
         if path:
             require_outside(path, target)
         with staged(target, overwrite=overwrite) as stage:
@@ -81,6 +87,15 @@ def convert(
             del description  # It holds the whole checkpoint, and probing needs the memory.
             seal(stage, draft)
     return Artifact(target)
+
+
+def _describe_checkpoint(root: Path, path: Path, best: str | None, hints: Hints) -> Description:
+    checkpoint = read_checkpoint(path)
+    checkpoint.notes += passed_over_notes(root, path, best)
+    description = describe(checkpoint, hints)
+    for note in description.source.notes or ():
+        warnings.warn(f"{NOTE_WARNING}: {note}", stacklevel=3)
+    return description
 
 
 def make_hints(
@@ -92,14 +107,18 @@ def make_hints(
     for name, value in (("code", code), ("python", python)):
         if not isinstance(value, str | os.PathLike | None):
             raise Error("bad-argument", f"{name} must be a path or a name, not {brief(value)}.")
-    if not isinstance(policies, str | Iterable | None):
+        if value is not None:
+            local_path(value, f"--{name}")
+    if not isinstance(policies, str | int | Iterable | None):
         raise Error("bad-argument", f"policies must be a list of ids, not {brief(policies)}.")
     if not isinstance((settings or {}).get("ray_version", ""), str):
         raise Error("bad-argument", 'ray_version must be text, such as "1.10": as a number, that is 1.1.')
     if spaces is not None and env is not None:
         raise Error("bad-argument", "Give the spaces or an environment, not both.")
     return Hints(
-        policies=[policies] if isinstance(policies, str) else [str(name) for name in policies or []],
+        policies=[str(policies)]
+        if isinstance(policies, str | int)
+        else [str(name) for name in policies or []],
         spaces=spaces,
         env=env,
         settings=flatten_settings(settings or {}),

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from rlexport.exporter.building.graphs import plan_graphs, policy_spec
 from rlexport.exporter.convert import is_keras_file
 from rlexport.exporter.describing.algorithms import known_name
 from rlexport.exporter.describing.context import Hints
-from rlexport.exporter.describing.describe import describe
+from rlexport.exporter.describing.describe import describe, source_notes, without_networks
 from rlexport.exporter.describing.environments import shown_env
+from rlexport.exporter.reading.locate import passed_over_notes
 from rlexport.exporter.reading.read import read_checkpoint
 from rlexport.formats.errors import Error
 from rlexport.formats.names import folder_name
@@ -42,7 +45,10 @@ def inspect_checkpoint(path: Path) -> Inspection:
         ignored=dict(checkpoint.ignored),
     )
     policies, refusals = {}, {}
-    for policy_id in checkpoint.policies:
+    left_out = without_networks(checkpoint)
+    notes = (*source_notes(checkpoint, left_out), *passed_over_notes(path, path, None))
+    checkpoint.notes.clear()  # Or each refusal would repeat them.
+    for policy_id in [name for name in checkpoint.policies if name not in left_out]:
         try:
             description = describe(checkpoint, Hints(policies=[policy_id]))
             for name, policy in description.policies.items():
@@ -50,4 +56,4 @@ def inspect_checkpoint(path: Path) -> Inspection:
             source = description.source
         except Error as error:
             refusals[policy_id] = error
-    return Inspection(source, policies, refusals)
+    return Inspection(msgspec.structs.replace(source, notes=notes), policies, refusals)

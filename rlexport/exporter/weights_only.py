@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from rlexport.exporter.building.writing import save_tensors
 from rlexport.exporter.convert import require_outside
 from rlexport.exporter.describing.describe import require_policies
 from rlexport.exporter.reading.checkpoint import StoredPolicy
-from rlexport.exporter.reading.locate import locate
+from rlexport.exporter.reading.locate import locate, passed_over_notes
 from rlexport.exporter.reading.read import read_checkpoint
 from rlexport.exporter.reading.source import fetched
 from rlexport.formats.errors import Error
@@ -32,7 +33,9 @@ def write_weights(
 ) -> tuple[Path, int]:
     """Write POLICY/NAME for each tensor. Gives the file and the number of tensors."""
     with fetched(source) as root:
-        checkpoint = read_checkpoint(locate(root, best=best, mode=mode))
+        checkpoint = read_checkpoint(path := locate(root, best=best, mode=mode))
+        for note in (*checkpoint.notes, *passed_over_notes(root, path, best)):
+            warnings.warn(note, stacklevel=2)
     require_policies(checkpoint, "--policy", policies or [])
     chosen = {name: checkpoint.policies[name] for name in policies or checkpoint.policies}
     tensors = {

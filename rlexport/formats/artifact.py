@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from rlexport.formats.errors import Error
+from rlexport.formats.errors import Error, shell_word
 from rlexport.formats.graph_check import check_graph
+from rlexport.formats.paths import local_path
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import (
     FORMAT,
@@ -33,7 +33,7 @@ class Artifact(os.PathLike[str]):
     """A converted checkpoint on disk. It can stand wherever a path can."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).absolute()
+        self._path = local_path(path, "An Artifact").absolute()
         self._spec = read_spec(self._path)
 
     @property
@@ -42,7 +42,7 @@ class Artifact(os.PathLike[str]):
 
     @property
     def id(self) -> str:
-        """A hash of the weights and graphs."""
+        """A hash of everything that can change an answer."""
         return self._spec.id
 
     @property
@@ -100,7 +100,7 @@ def read_spec(folder: Path) -> Spec:
         raise Error("io", f"{path} can't be read: {error.strerror}.") from error
 
 
-def read_bundle(folder: Path, policy_id: str | None, spec: Spec | None = None) -> Bundle:
+def read_bundle(folder: Path, policy_id: str | int | None, spec: Spec | None = None) -> Bundle:
     spec = spec or read_spec(folder)
     policy_id = spec.choose_policy(policy_id)
     policy = spec.policies[policy_id]
@@ -169,5 +169,5 @@ def _not_an_artifact(folder: Path) -> Error:
     return Error(
         "not-found",
         f"{folder} is not an artifact: it has no {SPEC_FILE}. If it is a checkpoint, convert it first: "
-        f"rlexport convert {shlex.quote(str(folder))}",
+        f"rlexport convert {shell_word(str(folder))}",
     )

@@ -1,5 +1,7 @@
 """The one exception that users catch."""
 
+import os
+import shlex
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
@@ -58,6 +60,18 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     every = list(items)
     shown = ", ".join(brief(item) for item in every[:limit])
     return shown if len(every) <= limit else f"{shown} and {len(every) - limit} more"
+
+
+def shell_word(text: str) -> str:
+    """Quote one word of a command that the user can paste, with no control characters in it."""
+    if os.name == "nt":
+        from subprocess import list2cmdline
+
+        return list2cmdline([text])
+    if text.isprintable():
+        return shlex.quote(text)
+    data = os.fsencode(text) if os.path.lexists(text) else text.encode(errors="backslashreplace")
+    return "$'" + "".join(chr(byte) if bytes([byte]).isalnum() else f"\\{byte:03o}" for byte in data) + "'"
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,7 +1,6 @@
 """Turn what the user names (a path, an archive or a URL) into a local path."""
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,9 +9,7 @@ from typing import Any
 
 from rlexport.formats.archives import MAX_BYTES, MAX_FILES, archive_stem, place_below, unpack
 from rlexport.formats.errors import Error, brief, import_extra
-
-# One slash is enough, since pathlib makes that of two. One letter is a Windows drive.
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):/{1,2}(.*)", re.DOTALL)
+from rlexport.formats.paths import as_url, local_path, without_secrets
 
 
 @contextmanager
@@ -25,17 +22,17 @@ def fetched(source: str | os.PathLike[str], *, beside: Sequence[str] = ()) -> It
     text = os.fspath(source)
     if not text or "\0" in text:
         raise Error("bad-argument", f"Expected a path or a URL, but got {brief(text)}.")
-    url = None if os.path.exists(text) else _URL.fullmatch(text)
-    path = Path(text if os.path.exists(text) else os.path.expanduser(text))
+    url = as_url(text)
+    path = Path() if url else local_path(text, "Reading")
     if url is None and not _is_archive(path):
         yield path
         return
-    shown = _without_secrets(text)
+    shown = without_secrets(text)
     with tempfile.TemporaryDirectory(prefix="rlexport-") as scratch:
         copy = Path(scratch)
         try:
             if url:
-                path = copy = _download(f"{url[1].lower()}://{url[2]}", Path(scratch, "remote"), beside)
+                path = copy = _download(url, Path(scratch, "remote"), beside)
             if _is_archive(path):
                 copy = Path(scratch, "unpacked", archive_stem(path.name) or "")
                 unpack(path, copy, shown)
@@ -57,13 +54,8 @@ def _only_folder(folder: Path) -> Path:
     return items[0] if len(items) == 1 and items[0].is_dir() else folder
 
 
-def _without_secrets(source: str) -> str:
-    """A URL may carry a password or a signature."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", source, flags=re.DOTALL) if "://" in source else source
-
-
 def _download(url: str, folder: Path, beside: Sequence[str]) -> Path:
-    shown = brief(_without_secrets(url), 300)
+    shown = brief(without_secrets(url), 300)
     fsspec = import_extra("fsspec", "remote", f"Reading {shown}")
     try:
         store, remote = fsspec.core.url_to_fs(url)
@@ -87,11 +79,11 @@ def _download(url: str, folder: Path, beside: Sequence[str]) -> Path:
 
 
 def _cause(error: Exception, url: str) -> str:
-    return brief(f"{type(error).__name__}: {_without_secrets(str(error).replace(url, 'the URL'))}", 300)
+    return brief(f"{type(error).__name__}: {without_secrets(str(error).replace(url, 'the URL'))}", 300)
 
 
 def _copy(store: Any, remote: str, folder: Path, beside: Sequence[str]) -> Path:
-    names = PurePosixPath(_without_secrets(remote).rpartition("://")[2]).parts
+    names = PurePosixPath(without_secrets(remote).rpartition("://")[2]).parts
     # The names of the folders above tell a checkpoint's trial.
     local = place_below(folder, "/".join(["above", "above", *(name for name in names[-3:] if name != "/")]))
     if store.isdir(remote) or not store.isfile(remote):

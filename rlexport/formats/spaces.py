@@ -30,9 +30,12 @@ def _check_size(shape: tuple[int, ...]) -> None:
 
 
 class Box(_Space, frozen=True, tag=True):
-    """A bound is one number for all elements, or one for each in row-major order."""
+    """A bound is one number for all elements, or one for each in row-major order.
 
-    shape: tuple[Size, ...]
+    A member of a nested observation may have no elements. It is then no input of any graph.
+    """
+
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0, le=2**31)], ...]
     dtype: Dtype = "float32"
     low: Number | tuple[Number, ...] = "-inf"
     high: Number | tuple[Number, ...] = "inf"
@@ -165,7 +168,9 @@ def _fold(bound: ArrayLike) -> Number | tuple[Number, ...]:
     flat = np.asarray(bound).ravel()
     if flat.dtype == bool:
         flat = flat.astype(np.int64)
-    if flat.size and (flat == flat[0]).all():
+    if not flat.size:
+        return 0
+    if (flat == flat[0]).all():
         return _number(flat[0].item())
     return tuple(_number(value) for value in flat.tolist())
 

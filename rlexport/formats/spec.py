@@ -3,15 +3,17 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Annotated, Any, Final, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from rlexport.formats.errors import Error, brief, listing
 from rlexport.formats.spaces import KeyPath, Space
 
 FORMAT = "rlexport"
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 SPEC_FILE = "spec.json"
 WEIGHTS_FILE = "weights.safetensors"
 PROBES_FILE = "probes.safetensors"
@@ -20,11 +22,12 @@ TRAINING_FILE = "training.safetensors"
 GraphName = Literal["act", "explore", "value"]
 Scaling = Literal["none", "clip", "unsquash", "clip-then-unsquash", "unsquash-then-clip"]
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+_DESCRIPTIVE = ("layers", "assumptions", "deviations")
 _FOLDER = "[a-z0-9_][a-z0-9_-]*"
 
 
 class _Part(msgspec.Struct, frozen=True):
-    pass
+    """A field that version 1 lacks comes last and defaults to UNSET, so that old specs and pickles stay whole."""
 
 
 class Tensor(_Part, frozen=True, omit_defaults=True):
@@ -48,6 +51,7 @@ class Layer(_Part, frozen=True):
     kind: str
     shape: tuple[int, ...]
     activation: str | None = None
+    inputs: tuple[str, ...] | UnsetType = UNSET  # The names of the layers that feed it.
 
 
 class Assumption(_Part, frozen=True):
@@ -105,6 +109,7 @@ class Source(_Part, frozen=True):
     env: str | None = None
     iteration: int | None = None
     ignored: dict[str, int] = {}
+    notes: tuple[str, ...] | UnsetType = UNSET  # On the files, checkpoints and policies that were left out.
 
 
 class File(_Part, frozen=True):
@@ -116,7 +121,7 @@ class Spec(_Part, frozen=True):
     """The description of an rlexport artifact."""
 
     format: Literal["rlexport"]
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
     written_by: str
     source: Source
@@ -124,7 +129,7 @@ class Spec(_Part, frozen=True):
     files: dict[Annotated[str, msgspec.Meta(pattern=rf"^({_FOLDER}/)?[a-z]+\.(onnx|safetensors)$")], File]
     checksum: str
 
-    def choose_policy(self, wanted: str | None) -> str:
+    def choose_policy(self, wanted: str | int | None) -> str:
         """The id of the wanted policy, of the wanted agent's, or of the only one."""
         if wanted is None and len(self.policies) == 1:
             return next(iter(self.policies))
@@ -133,19 +138,41 @@ class Spec(_Part, frozen=True):
                 "bad-argument",
                 f"There are several policies: set `policy` to one of {listing(self.policies)}.",
             )
+        if isinstance(wanted, Integral) and not isinstance(wanted, bool):
+            wanted = str(wanted)
         if isinstance(wanted, str) and wanted in self.policies:
             return wanted
         for name, policy in self.policies.items():
             if wanted in policy.agents:
                 return name
-        raise Error("not-found", f"There is no policy {brief(wanted)}, only {listing(self.policies)}.")
+        agents = [agent for policy in self.policies.values() for agent in policy.agents]
+        paired = f", which play the agents {listing(agents)}" if agents else ""
+        raise Error(
+            "not-found", f"There is no policy {brief(wanted)}, only {listing(self.policies)}{paired}."
+        )
 
 
-def artifact_id(files: Mapping[str, File]) -> str:
-    """Hash the weights and graphs. Probes are left out, since their last bits depend on the processor."""
+def network_id(files: Mapping[str, File]) -> str:
+    """Hash the weights and graphs, which is the whole id in version 1.
+
+    Probes are left out, since their last bits depend on the processor.
+    """
     counted = sorted(name for name in files if name.endswith((".onnx", WEIGHTS_FILE)))
     lines = "".join(f"{files[name].sha256}  {name}\n" for name in counted)
     return hashlib.sha256(lines.encode()).hexdigest()[:16]
+
+
+def artifact_id(files: Mapping[str, File], policies: Mapping[str, Any]) -> str:
+    """Hash everything that can change an answer. `policies` is that field of spec.json, as JSON.
+
+    Only what is listed as descriptive is left out, so a new field counts unless it is added there.
+    """
+    acting = {
+        name: {key: value for key, value in policy.items() if key not in _DESCRIPTIVE}
+        | {"agents": sorted(policy.get("agents", ()))}
+        for name, policy in policies.items()
+    }
+    return _digest({"networks": network_id(files), "policies": acting})[:16]
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
@@ -171,7 +198,8 @@ def decode_spec(data: bytes, where: str) -> Spec:
                 "Upgrade rlexport.",
             )
         spec = msgspec.convert(content, Spec)
-        intact = spec.checksum == _checksum(content) and spec.id == artifact_id(spec.files)
+        expected = network_id(spec.files) if version == 1 else artifact_id(spec.files, content["policies"])
+        intact = spec.checksum == _checksum(content) and spec.id == expected
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Error(
             "corrupt", f"{where} is damaged ({brief(str(error), 200)}). Copy or convert it again."
@@ -187,5 +215,8 @@ def json_schema() -> dict[str, Any]:
 
 def _checksum(content: Mapping[str, Any]) -> str:
     """Hash the content and not the bytes, so that Git's line ends or a formatter do no harm."""
-    rest = {key: value for key, value in content.items() if key != "checksum"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return _digest({key: value for key, value in content.items() if key != "checksum"})
+
+
+def _digest(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -4,8 +4,9 @@ import glob
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rlexport.formats.artifact import aside_path, is_artifact
@@ -26,13 +27,16 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
         _check_target(target, overwrite)
         target.parent.mkdir(parents=True, exist_ok=True)
         stage.mkdir()
-        yield stage
-        _sync(stage)
-        _check_target(target, overwrite)
-        if target.exists():
-            target.rename(aside_path(target))
         try:
-            stage.rename(target)
+            with ExitStack() as locks:
+                locks.enter_context(_locked(stage, shared=True))
+                yield stage
+                _sync(stage)
+                _check_target(target, overwrite)
+                if target.exists():
+                    locks.enter_context(_locked(target, shared=True))
+                    target.rename(aside_path(target))
+                stage.rename(target)
         finally:
             _recover(target)
     except OSError as error:
@@ -66,14 +70,41 @@ def _check_target(target: Path, overwrite: bool) -> None:
 
 
 def _recover(target: Path) -> None:
-    """Finish or undo a replacement, and clear what killed runs left."""
+    """Finish or undo a replacement, and clear what killed runs left. A live run's folders are left alone."""
     aside = aside_path(target)
-    if aside.exists() and not target.exists():
-        aside.rename(target)
     for leftover in [aside, *target.parent.glob(f".{glob.escape(target.name)}.rlexport-new-*")]:
-        # Renamed first: a half-deleted folder is then never restored, nor put in place by a live run.
-        with suppress(FileNotFoundError):
-            shutil.rmtree(leftover.rename(_scratch_path(target)), ignore_errors=True)
+        with (
+            suppress(FileNotFoundError, NotADirectoryError, BlockingIOError),
+            _locked(leftover, shared=False),
+        ):
+            if leftover == aside and not target.exists():
+                aside.rename(target)
+            else:  # Renamed first, so that a half-deleted folder is never restored.
+                shutil.rmtree(leftover.rename(_scratch_path(target)), ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path, *, shared: bool) -> Iterator[None]:
+    """Hold a lock that ends with this process. A run shares one on its folders, so an exclusive one fails.
+
+    Where the system or the disk has no locks on folders, nothing is held.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _scratch_path(target: Path) -> Path:

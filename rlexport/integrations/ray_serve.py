@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rlexport.formats.errors import Error, import_extra
+from rlexport.formats.paths import as_url
 from rlexport.formats.sources import fetched
 from rlexport.runtime.engines.base import EngineOptions
 from rlexport.server.app import App, create_app
@@ -54,9 +55,7 @@ def ray_serve_app(args: Mapping[str, Any]) -> Any:
     _engine(arguments, 1)  # Refuse here what every replica would refuse.
     serve = import_extra("ray.serve", "ray", "A Ray Serve application")
     # A replica's working folder is not the caller's.
-    sources = [
-        path if "://" in path else os.path.abspath(os.path.expanduser(path)) for path in _each(arguments.path)
-    ]
+    sources = [as_url(path) or os.path.abspath(os.path.expanduser(path)) for path in _each(arguments.path)]
 
     def build() -> App:
         return _replica_app(sources, arguments)

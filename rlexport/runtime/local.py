@@ -6,6 +6,7 @@ from typing import Any
 
 from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle
 from rlexport.formats.errors import Error, brief
+from rlexport.formats.paths import as_url
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE
 from rlexport.formats.state import State
@@ -17,7 +18,7 @@ from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_
 def load(
     artifact: str | os.PathLike[str],
     *,
-    policy: str | None = None,
+    policy: str | int | None = None,
     engine: str = "auto",
     device: str = "cpu",
     threads: int | None = None,
@@ -41,8 +42,10 @@ def load(
     return LocalPolicy(fetch_bundle(artifact, policy), options)
 
 
-def fetch_bundle(artifact: str | os.PathLike[str], policy: str | None) -> Bundle:
-    if os.path.isdir(artifact):  # Spares the usual case the imports that fetching takes.
+def fetch_bundle(artifact: str | os.PathLike[str], policy: str | int | None) -> Bundle:
+    if os.path.isdir(artifact) and not as_url(
+        artifact
+    ):  # Spares the usual case the imports that fetching takes.
         return read_bundle(Path(artifact), policy)
     from rlexport.formats.sources import fetched
 

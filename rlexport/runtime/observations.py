@@ -66,7 +66,8 @@ class _LeafReader:
             raise self._error(f"holds something other than numbers: {brief(value)}")
         shape = rows + self._shape
         if array.shape != shape:
-            if array.shape != rows or self._shape != (1,):
+            is_empty = not array.size and 0 in self._shape and array.shape[: len(rows)] == rows
+            if not is_empty and (array.shape != rows or self._shape != (1,)):
                 batch = " For several observations, send a batch." if array.shape[1:] == shape else ""
                 raise self._error(f"has the shape {array.shape}, not {shape}", batch)
             array = array.reshape(shape)
@@ -77,7 +78,7 @@ class _LeafReader:
         return self._as_float(array) if self._is_float else self._as_whole(array)
 
     def _as_float(self, array: Array) -> Array:
-        if array.size <= _FEW and max(map(abs, array.ravel().tolist())) < 3e38:
+        if array.size <= _FEW and max(map(abs, array.ravel().tolist()), default=0) < 3e38:
             return array.astype(self._dtype)
         with np.errstate(over="ignore"):
             narrowed = array.astype(self._dtype)

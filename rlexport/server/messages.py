@@ -24,7 +24,7 @@ class ActRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     rewards: Any = None
     model: str | None = None
     version: str | int | None = None
-    policy: str | None = None
+    policy: str | int | None = None
     explore: bool | None = False
     seed: int | float | None = None
     include: tuple[Literal["dist_inputs", "value", "logp", "state"], ...] | None = ()

@@ -41,7 +41,7 @@ class Repository:
         self,
         model: str | None = None,
         version: str | None = None,
-        policy: str | None = None,
+        policy: str | int | None = None,
         artifact: str | None = None,
     ) -> ServedPolicy:
         known = self._model(model)

@@ -62,7 +62,7 @@ class ServedVersion:
             self.policies[name] = ServedPolicy(model, label, runner, settings, metrics, health)
         self.engine = next(iter(self.policies.values())).runner.engine
 
-    def policy(self, wanted: str | None) -> ServedPolicy:
+    def policy(self, wanted: str | int | None) -> ServedPolicy:
         return self.policies[self.spec.choose_policy(wanted)]
 
 

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 import rlexport
@@ -105,3 +106,22 @@ def test_inspect_lists_an_experiment():
     assert all(
         (EXPERIMENT / item["path"]).is_file() and "episode_len_mean" in item["metrics"] for item in listed
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        (CARTPOLE, ["256 tanh > 256 tanh > 2 outputs", "its own layers: 256 tanh > 256 tanh > 1 output"]),
+        ("1.4.1-dqn-tf-pbt", ["16 tanh > 12 tanh > (20 relu > 2 | 20 relu > 1), combined"]),
+        (
+            "2.9.3-ppo-tf-complex-obs",
+            [
+                "6x1x1 relu | 32 tanh > 24 tanh | 32 tanh > 24 tanh) > 20 relu",
+                "the network's 20 relu > 1 output",
+            ],
+        ),
+    ],
+)
+def test_the_summary_shows_how_layers_connect(name, lines, converted):
+    shown = run_cli("inspect", converted(name).path).stdout
+    assert [line for line in lines if line not in shown] == []

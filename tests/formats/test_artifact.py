@@ -61,7 +61,7 @@ def test_a_damaged_file_is_refused_by_name(folder, name, damage, cause):
 @pytest.mark.parametrize(
     ("old", "new", "code", "cause"),
     [
-        ('"format_version": 1', '"format_version": 2', "newer-format", "format version 2"),
+        ('"format_version": 2', '"format_version": 3', "newer-format", "format version 3"),
         ('"n": 2', '"n": 3', "corrupt", "was changed"),
         ('"folder": "default_policy"', '"folder": "../default_policy"', "corrupt", "is damaged"),
         ('"format": "rlexport"', '"format": "other"', "corrupt", "not an rlexport spec"),
@@ -120,7 +120,21 @@ def test_the_id_follows_the_documented_rule(cartpole):
     lines = "".join(
         f"{hashlib.sha256((cartpole.path / name).read_bytes()).hexdigest()}  {name}\n" for name in names
     )
-    assert cartpole.id == hashlib.sha256(lines.encode()).hexdigest()[:16]
+    entry = cartpole.spec["policies"]["default_policy"]
+    acting = {key: entry[key] for key in entry.keys() - {"layers", "assumptions", "deviations"}}
+    content = {
+        "networks": hashlib.sha256(lines.encode()).hexdigest()[:16],
+        "policies": {"default_policy": acting},
+    }
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    assert cartpole.id == hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def test_the_id_covers_which_policy_plays_each_agent(tmp_path):
+    case, ids = Case("2.3.1-ppo-torch-multi-agent"), []
+    for agents in ({0: "driver", 1: "signal"}, {1: "signal", 0: "driver"}, {0: "signal", 1: "driver"}):
+        ids.append(case.convert(tmp_path / "model", agents=agents, overwrite=True).id)
+    assert ids[0] == ids[1] != ids[2]
 
 
 def test_plain_onnxruntime_gives_the_same_actions(cartpole):

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 
 import rlexport
+from rlexport.formats.staging import staged
 from tests.cases import CARTPOLE, Case
 
 OTHER = Case("2.9.3-ppo-torch-actor-handle")
@@ -84,3 +86,16 @@ def test_a_kill_at_any_moment_loses_nothing(cartpole, converted, tmp_path):
         assert [path.name for path in target.parent.iterdir()] == ["model"]
         seen.add(rlexport.load(target).artifact_id)
     assert seen == {cartpole.id, "aside", new.id}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no locks on folders.")
+def test_a_second_writer_leaves_a_live_one_alone(cartpole, tmp_path):
+    target = shutil.copytree(cartpole, tmp_path / "model")
+    with staged(target, overwrite=True) as first:
+        shutil.copytree(cartpole, first, dirs_exist_ok=True)
+        with pytest.raises(rlexport.Error, match="exists"), staged(target, overwrite=False):
+            pass
+        with staged(target, overwrite=True) as second:
+            shutil.copytree(cartpole, second, dirs_exist_ok=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert rlexport.load(target).artifact_id == cartpole.id

@@ -241,3 +241,14 @@ def test_the_command_reports_each_policy(converted):
     lines = run_cli("eval", converted(TEAM).path, *options, cwd=ROOT).stdout.splitlines()
     assert "mean return     40 (95% CI 40 to 40)" in lines
     assert " ".join(lines[-2].split()) == "driver 10 (95% CI 10 to 10) car_0, car_1"
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_wrapper_that_is_still_learning_is_warned_of(cartpole, caplog, frozen):
+    def make():
+        env = gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+        env.update_running_mean = not frozen
+        return gymnasium.wrappers.RecordEpisodeStatistics(env)
+
+    rlexport.evaluate(cartpole, make, episodes=2, envs=2)
+    assert caplog.text.count("NormalizeObservation is still learning") == (0 if frozen else 1)

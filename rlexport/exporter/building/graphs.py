@@ -1,6 +1,6 @@
 """Cutting a policy's description into its graphs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -8,9 +8,10 @@ import msgspec
 from rlexport.exporter.building.actions import choose
 from rlexport.exporter.building.description import PolicyDescription
 from rlexport.exporter.building.nodes import Node
+from rlexport.formats.errors import Error
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, leaves
-from rlexport.formats.spec import Graph, GraphName, PolicySpec, Tensor
+from rlexport.formats.spec import Graph, GraphName, Layer, PolicySpec, Tensor
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,22 @@ def policy_spec(policy: PolicyDescription, plans: Mapping[GraphName, Plan], fold
         distribution=policy.action_rule.kind(policy.action_space),
         action_scaling=policy.action_rule.scaling,
         graphs={name: plan.interface for name, plan in plans.items()},
-        layers=tuple(node.layer for node in in_order(roots, {}) if node.layer),
+        layers=tuple(_layers(roots)),
         agents=policy.agents,
         env_wrappers=tuple(policy.env_wrappers),
         assumptions=tuple(policy.assumptions),
         deviations=tuple(policy.deviations),
     )
+
+
+def _layers(roots: list[Node]) -> Iterator[Layer]:
+    """Yield each layer with the names of the nearest ones before it."""
+    nearest: dict[Node, dict[str, None]] = {}
+    for node in in_order(roots, {}):
+        before = {name: None for item in node.inputs if item for name in nearest.get(item, {})}
+        nearest[node] = {node.layer.name: None} if node.layer else before
+        if node.layer:
+            yield msgspec.structs.replace(node.layer, inputs=tuple(before))
 
 
 def in_order(roots: Iterable[Node], chosen: Mapping[str, Node]) -> list[Node]:
@@ -106,6 +117,8 @@ def _plan(
 
     def tensor(name: str, node: Node) -> Tensor:
         shape = [int(size) for size in node.shape]
+        if 0 in shape:
+            raise Error("unsupported", f"{name} has no elements, which this network can't leave out.")
         return msgspec.convert(
             {"name": name, "dtype": node.dtype, "shape": shape, "keys": keys.get(name, ())}, Tensor
         )

@@ -120,7 +120,8 @@ def split(x: Node, count: int) -> list[Node]:
 
 
 def concat(parts: Iterable[Node], axis: int = -1) -> Node:
-    first, *rest = parts
+    every = list(parts)
+    first, *rest = [part for part in every if part.size] or every
     if not rest:
         return first
     axis %= len(first.shape)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -66,7 +67,7 @@ def seal(root: Path, draft: Draft) -> None:
     spec = Spec(
         format="rlexport",
         format_version=FORMAT_VERSION,
-        id=artifact_id(files),
+        id=artifact_id(files, json.loads(msgspec.json.encode(draft.policies))),
         written_by=f"rlexport {rlexport.__version__}",
         source=draft.source,
         policies=draft.policies,

@@ -24,6 +24,7 @@ class Hints:
     agents: Mapping[str, str] = field(default_factory=dict)
     code: str | os.PathLike[str] | None = None
     python: str | os.PathLike[str] | None = None
+    strict: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """conv_filters, which both of RLlib's stacks use."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,16 +32,19 @@ class ConvFilter:
         return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
-def conv_filters(settings: Settings, key: str, stated: Any, size: Shape) -> list[ConvFilter]:
-    """`stated` is the config's value. Strides leave no trace in the weights."""
+def conv_filters(
+    settings: Settings, key: str, stated: Any, size: Shape, stored: Sequence[tuple[int, int, int]] = ()
+) -> list[ConvFilter]:
+    """`stated` is the config's value. `stored` has the channels and kernels that the weights show."""
     if not stated:
-        if size not in CONV_FILTERS:
+        stated = settings.in_release(CONV_FILTERS.get(size, []))
+        kernels = [_pair(key, item[1]) for item in stated]
+        if not stated or (stored and kernels[: len(stored)] != [item[1:] for item in stored]):
             raise Error(
                 "needs-settings",
-                f"Nothing records the strides, and RLlib has no default for an image of {size}. "
-                f"Give --set {key}=VALUE, {_FORM}.",
+                f"Nothing records the strides, and RLlib has no default that fits an image of {size} and these "
+                f"weights. Give {strides_option(key, stored)}.",
             )
-        stated = settings.in_release(CONV_FILTERS[size])
     if not isinstance(stated, list | tuple) or not all(
         isinstance(item, list | tuple) and len(item) in (3, 4) for item in stated
     ):
@@ -51,6 +55,14 @@ def conv_filters(settings: Settings, key: str, stated: Any, size: Shape) -> list
         )
         for item in stated
     ]
+
+
+def strides_option(key: str, stored: Sequence[tuple[int, int, int]]) -> str:
+    """Return the option that gives the filters, with all that the weights show filled in."""
+    if not stored:
+        return f"--set {key}=VALUE, {_FORM}"
+    filters = ",".join(f"[{channels},[{height},{width}],STRIDE]" for channels, height, width in stored)
+    return f"--set '{key}=[{filters}]', with each STRIDE filled in"
 
 
 def _pair(key: str, value: Any) -> tuple[int, int]:

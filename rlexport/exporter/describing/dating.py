@@ -32,7 +32,9 @@ def date(checkpoint: Checkpoint, stored: StoredPolicy, given: object) -> Release
         *(model if isinstance(model, dict) else ()),
     }
     since, before = [OLDEST, *(FIRST_SEEN[key] for key in FIRST_SEEN.keys() & seen)], []
-    if checkpoint.layout != "single-file":
+    if checkpoint.layout == "weights":
+        since.append(_FIRST_WITH_NAMED_WEIGHTS)
+    elif checkpoint.layout != "single-file":
         since.append(_FIRST_WITH_FOLDERS)
     else:
         telling = [*_IN_EVERY_LATER_CONFIG] if stored.config_kind == "merged" else []

@@ -1,7 +1,6 @@
 """Describing a whole checkpoint: the chosen policies, or one error that covers them all."""
 
 import difflib
-import shlex
 import warnings
 from collections.abc import Iterable
 
@@ -14,11 +13,35 @@ from rlexport.exporter.describing.notes import combined
 from rlexport.exporter.describing.policy import describe_policy, framework, open_context
 from rlexport.exporter.describing.releases import DEFAULTS
 from rlexport.exporter.reading.checkpoint import Checkpoint
-from rlexport.formats.errors import Error, brief, listing
+from rlexport.formats.errors import Error, brief, listing, shell_word
 from rlexport.formats.spec import Source
 
 
 def describe(checkpoint: Checkpoint, hints: Hints) -> Description:
+    """Describe the chosen policies. An error ends with the notes on the files, which may be its cause."""
+    try:
+        return _describe(checkpoint, hints)
+    except Error as error:
+        raise Error(error.code, "\n".join([error.message, *checkpoint.notes])) from error
+
+
+def without_networks(checkpoint: Checkpoint) -> list[str]:
+    """Return the policies that are left out unless they are asked for: none if no policy has a network."""
+    names = [name for name, stored in checkpoint.policies.items() if stored.has_no_network]
+    return names if len(names) < len(checkpoint.policies) else []
+
+
+def source_notes(checkpoint: Checkpoint, left_out: list[str]) -> tuple[str, ...]:
+    if not left_out:
+        return tuple(checkpoint.notes)
+    note = (
+        f"Left out {listing(left_out)}: RLlib saved no weights, as for a random or scripted policy that has no "
+        "network."
+    )
+    return *checkpoint.notes, note
+
+
+def _describe(checkpoint: Checkpoint, hints: Hints) -> Description:
     require_policies(checkpoint, "--policy", hints.policies or [])
     require_policies(checkpoint, "--agent", hints.agents.values())
     if hints.spaces is not None:
@@ -26,7 +49,10 @@ def describe(checkpoint: Checkpoint, hints: Hints) -> Description:
     entries: dict[str, PolicyDescription] = {}
     converted: list[Context] = []
     refused: dict[str, Error] = {}
+    left_out = [] if hints.policies else without_networks(checkpoint)
     for policy_id in dict.fromkeys(hints.policies or checkpoint.policies):
+        if policy_id in left_out:
+            continue
         try:
             context = open_context(checkpoint, policy_id, hints)
             described = describe_policy(context)
@@ -56,6 +82,7 @@ def describe(checkpoint: Checkpoint, hints: Hints) -> Description:
         env=shown_env(hints.env if isinstance(hints.env, str) else checkpoint.env),
         iteration=checkpoint.iteration,
         ignored=dict(sorted(checkpoint.ignored.items())),
+        notes=source_notes(checkpoint, left_out),
     )
     return Description(source, entries)
 
@@ -76,17 +103,13 @@ def _refusal(checkpoint: Checkpoint, refused: dict[str, Error], converted: list[
         by_message.setdefault(error.message, []).append(policy_id)
     lines = [f"{listing(names)}: {message}" for message, names in by_message.items()]
     if converted:
-        lines.append("The others convert: " + " ".join(f"--policy {_argument(name)}" for name in converted))
+        lines.append("The others convert: " + " ".join(f"--policy {shell_word(name)}" for name in converted))
     return combined(list(refused.values()), "\n".join(lines))
-
-
-def _argument(text: str) -> str:
-    return shlex.quote(text) if text.isprintable() else brief(text)
 
 
 def _check_settings(hints: Hints, contexts: list[Context]) -> None:
     """A misspelt setting would otherwise leave the default in force, in silence."""
-    asked = {"ray_version"}.union(*(context.settings.asked for context in contexts))
+    asked = {"ray_version", "trial_config"}.union(*(context.settings.asked for context in contexts))
     for key in hints.settings.keys() - asked:
         if key not in DEFAULTS and not any(context.settings.is_recorded(key) for context in contexts):
             meant = [name for name in sorted(asked) if name.endswith(f".{key}") or _is_misspelling(key, name)]

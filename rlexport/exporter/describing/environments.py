@@ -2,6 +2,9 @@
 
 import math
 import re
+import sys
+from collections import OrderedDict
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -67,15 +70,41 @@ def env_spaces(env: Any) -> SpacePair:
         return from_gym(env.observation_space), from_gym(env.action_space)
     if pair := recorded_env_spaces(env):
         return pair
-    gymnasium = import_extra("gymnasium", "eval", f"Looking up the environment {brief(env)}")
+    with _made(env) as made:
+        return env_spaces(made)
+
+
+def _made(name: str) -> Any:
+    gymnasium = import_extra("gymnasium", "eval", f"Looking up the environment {brief(name)}")
     try:
-        made = gymnasium.make(env)
+        return gymnasium.make(name)
     except Exception as error:  # An environment's constructor may raise anything.
         raise Error(
-            "needs-spaces", f"Gymnasium can't make {brief(env)}: {error} Give its spaces with --spaces FILE."
+            "needs-spaces", f"Gymnasium can't make {brief(name)}: {error} Give its spaces with --spaces FILE."
         ) from error
-    with made:
-        return env_spaces(made)
+
+
+def first_observations(env: Any, *, ordered_samples: bool) -> list[Any]:
+    """Reset the user's environment and take one random step. Return the observations, as far as it runs.
+
+    `ordered_samples` makes a Dict's `sample` return an OrderedDict, as it did before Gymnasium 1.0.
+    """
+    observations = []
+    with ExitStack() as stack, suppress(Exception):
+        env = stack.enter_context(_made(env)) if isinstance(env, str) else env
+        if ordered_samples and (spaces := sys.modules.get("gymnasium.spaces")):
+            sample = spaces.Dict.sample
+            stack.callback(setattr, spaces.Dict, "sample", sample)
+            spaces.Dict.sample = lambda *given, **options: OrderedDict(sample(*given, **options))
+        first = env.reset()
+        # Old Gym's reset returns no info. Its observation may itself be a tuple.
+        with_info = isinstance(first, tuple) and not env.observation_space.contains(first)
+        observations.append(first[0] if with_info else first)
+        action = env.action_space.sample()
+        if hasattr(env, "get_agent_ids") or hasattr(env, "possible_agents"):
+            action = {agent: env.action_space.sample() for agent in observations[0]}
+        observations.append(env.step(action)[0])
+    return observations
 
 
 def shown_env(name: str | None) -> str | None:

@@ -2,20 +2,26 @@
 
 import json
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
 from rlexport.exporter.describing.context import Context
+from rlexport.exporter.describing.convolutions import strides_option
 from rlexport.exporter.describing.environments import SpacePair, env_spaces, recorded_env_spaces
 from rlexport.exporter.describing.given_spaces import read_spaces
+from rlexport.exporter.describing.policy_stack.inference import has_rllib_names, stored_convolutions
+from rlexport.exporter.describing.settings import ABSENT
+from rlexport.exporter.describing.weights import NamedWeights
 from rlexport.exporter.reading.checkpoint import Weights
-from rlexport.formats.errors import Error, brief
+from rlexport.formats.errors import Error, brief, listing
 from rlexport.formats.spaces import Box, Space, leaves
 
-_FIRST_LAYER = r"_hidden_layers\.0\.|action_0\.|/(fc_?1|actor_hidden_0|action_1)/"
+_FIRST_LAYER = r"_hidden_layers\.0\.|action_0\.|/(fc_?1|actor_hidden_0|action_1)/|encoder\.net\.mlp\.0\."
 _LAST_LAYER = (
     r"^(action_model\.)?_logits(_branch)?\.|_module\.A\.|action_out[./]|/(logits|actor_out|dense|fc_out)/"
 )
+_DETERMINISTIC_ACTOR = r"^policy_model\.action_out\.|/actor_out/"
 
 
 def given_spaces(context: Context) -> SpacePair | None:
@@ -63,15 +69,17 @@ def _alike(first: Space, second: Space) -> bool:
 
 
 def _needs_spaces(context: Context) -> Error:
-    inputs, outputs = (
-        _width(context.stored.weights, *side) for side in ((_FIRST_LAYER, False), (_LAST_LAYER, True))
-    )
-    sizes = [f"takes {inputs} numbers"] * bool(inputs) + [f"gives {outputs}"] * bool(outputs)
+    weights = context.stored.weights
+    inputs, outputs = (_width(weights, *side) for side in ((_FIRST_LAYER, False), (_LAST_LAYER, True)))
+    sizes = []
+    if inputs:
+        sizes.append(f"takes {inputs} numbers")
+    if outputs:
+        outputs += _free_deviations(weights)
+        sizes.append(f"gives {outputs}")
     fixed = f" The network {' and '.join(sizes)}." if sizes else ""
     if outputs:
-        fixed += (
-            f" That fits Discrete({outputs}), and also a Box with a mean and a deviation for each number."
-        )
+        fixed += f" {_fitting_actions(weights, outputs)}"
     form = {
         "observation": {
             "type": "Box",
@@ -91,8 +99,41 @@ def _needs_spaces(context: Context) -> Error:
         "needs-spaces",
         f"The checkpoint does not record its observation and action spaces{env}.{fixed}\n"
         f"Give --env ID, or --spaces FILE with this filled in:\n  {json.dumps({context.policy_id: form})}\n"
-        '  A continuous action is {"type": "Box", "shape": [1], "low": -2.0, "high": 2.0}, with its real bounds.',
+        '  A continuous action is {"type": "Box", "shape": [1], "low": -2.0, "high": 2.0}, with its real bounds.'
+        + "".join(f"\n{line}" for line in _further_needs(context)),
     )
+
+
+def _free_deviations(weights: Weights | None) -> int:
+    """Return how many outputs free_log_std appends to the last layer's."""
+    named = weights.items() if isinstance(weights, dict) else ()
+    return next((array.size for name, array in named if re.search(r"(^|[./])log_std(:0)?$", name)), 0)
+
+
+def _fitting_actions(weights: Weights | None, outputs: int) -> str:
+    if isinstance(weights, dict) and any(re.search(_DETERMINISTIC_ACTOR, name) for name in weights):
+        return f"That fits a Box of {outputs} numbers."
+    fitting = [f"Discrete({outputs})"]
+    if outputs % 2 == 0:
+        fitting.append(f"a Box of {outputs // 2}, with a mean and a deviation for each number")
+    if outputs > 2:
+        fitting.append("a MultiDiscrete, Tuple or Dict whose parts add up to that")
+    return f"That fits {', or '.join(fitting)}."
+
+
+def _further_needs(context: Context) -> Iterator[str]:
+    """Say what the next attempt would ask for, where no config is recorded."""
+    weights, settings = context.stored.weights, context.settings
+    if settings.recorded or context.hints.code is not None or not isinstance(weights, dict):
+        return
+    if context.checkpoint.layout != "rlmodule" and not has_rllib_names(weights):
+        shapes = [f"{name} {array.shape}" for name, array in weights.items()]
+        yield f"No built-in model has the tensors {listing(shapes)}. Also name the model's file: --code model.py"
+    is_torch = not any("/" in name for name in weights)
+    stored = stored_convolutions(NamedWeights(weights, is_torch))
+    if stored and settings.stated("model.conv_filters") is ABSENT:
+        option = strides_option("model.conv_filters", stored)
+        yield f"Unless the convolutions are RLlib's default ones, also give {option}."
 
 
 def _width(weights: Weights | None, pattern: str, outputs: bool) -> int | None:

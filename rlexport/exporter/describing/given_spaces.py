@@ -10,8 +10,10 @@ import msgspec
 import numpy as np
 
 from rlexport.exporter.describing.environments import SpacePair
+from rlexport.exporter.reading.limits import MAX_NESTING
 from rlexport.formats.errors import Error, brief, listing
 from rlexport.formats.gym_spaces import from_gym
+from rlexport.formats.paths import local_path
 from rlexport.formats.spaces import Space
 
 _MAX_FILE_BYTES = 2**26
@@ -22,7 +24,7 @@ _FORM = '{"observation": SPACE, "action": SPACE}, or that under each policy\'s i
 def read_spaces(given: Any) -> dict[str | None, SpacePair]:
     """By policy id. The key None stands for every policy."""
     if isinstance(given, str | os.PathLike):
-        given = _read_file(Path(given))
+        given = _read_file(local_path(given, "--spaces"))
     if (
         isinstance(given, Mapping)
         and isinstance(given.get("spaces"), Mapping)
@@ -85,10 +87,12 @@ def _space(value: Any, where: str) -> Space:
     return space
 
 
-def _tidy(value: Any) -> Any:
+def _tidy(value: Any, depth: int = 0) -> Any:
     """Take bounds as people write them: nested lists, arrays, and any spelling of infinity."""
     if not isinstance(value, Mapping):
         return value
+    if depth > MAX_NESTING:
+        raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
     tidy = dict(value)
     for key in ("low", "high"):
         if key in tidy:
@@ -96,7 +100,7 @@ def _tidy(value: Any) -> Any:
             if np.isnan(flat).any():
                 raise ValueError(f'`{key}` must hold numbers, "inf" or "-inf"')
             bound = [item if np.isfinite(item) else str(item) for item in flat.tolist()]
-            tidy[key] = bound[0] if len(bound) == 1 else bound
+            tidy[key] = bound[0] if len(bound) == 1 else bound or 0
             if np.ndim(value[key]) and "shape" not in tidy:
                 tidy["shape"] = list(np.shape(value[key]))
     tidy["type"] = _TYPES.get(str(tidy.get("type")).strip().lower(), tidy.get("type"))
@@ -106,7 +110,7 @@ def _tidy(value: Any) -> Any:
         tidy["shape"] = [tidy["shape"]]
     inner = tidy.get("spaces")
     if isinstance(inner, Mapping):
-        tidy["spaces"] = {key: _tidy(item) for key, item in inner.items()}
+        tidy["spaces"] = {key: _tidy(item, depth + 1) for key, item in inner.items()}
     elif isinstance(inner, list | tuple):
-        tidy["spaces"] = [_tidy(item) for item in inner]
+        tidy["spaces"] = [_tidy(item, depth + 1) for item in inner]
     return tidy

@@ -15,11 +15,12 @@ from rlexport.exporter.describing.features import numbers
 from rlexport.exporter.describing.finding_spaces import find_spaces
 from rlexport.exporter.describing.module_stack.agents import Role, roles
 from rlexport.exporter.describing.module_stack.connectors import module_input
+from rlexport.exporter.describing.module_stack.inference import infer_module_settings
 from rlexport.exporter.describing.module_stack.networks import module_network
 from rlexport.exporter.describing.nameless import Order, with_nameless
 from rlexport.exporter.describing.notes import Notes
 from rlexport.exporter.describing.policy_stack.atari import atari_wrappers
-from rlexport.exporter.describing.policy_stack.inference import infer_settings
+from rlexport.exporter.describing.policy_stack.inference import has_rllib_names, infer_settings
 from rlexport.exporter.describing.policy_stack.inputs import model_input
 from rlexport.exporter.describing.policy_stack.networks import policy_network
 from rlexport.exporter.describing.releases import NEWEST, parse_version
@@ -27,7 +28,7 @@ from rlexport.exporter.describing.scaling import with_scaling
 from rlexport.exporter.describing.settings import Settings
 from rlexport.exporter.describing.weights import NamedWeights, Weights
 from rlexport.exporter.reading.checkpoint import Checkpoint
-from rlexport.formats.errors import Error
+from rlexport.formats.errors import Error, listing
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Wrapper
 
@@ -41,6 +42,12 @@ def open_context(checkpoint: Checkpoint, policy_id: str, hints: Hints) -> Contex
             "`rlexport verify --against` can check that.",
             f"--set ray_version={NEWEST}",
         )
+    if not stored.config_is_own and hints.settings.get("trial_config") is not True:
+        notes.assume(
+            f"The config comes from the {stored.config_source} beside the checkpoint, and nothing shows that the "
+            "two are of one run. If they are not, convert a copy of the checkpoint without the trial's files.",
+            "--set trial_config=true",
+        )
     config = stored.config if stored.model_config is None else {**stored.config, "model": stored.model_config}
     complete = ("model.",) if stored.model_config is not None else ()
     settings = Settings(hints.settings, config, ("",) if stored.config_kind else complete, release, notes)
@@ -52,25 +59,41 @@ def describe_policy(context: Context) -> dict[str, PolicyDescription]:
     notes = context.notes
     for problem in context.stored.problems:
         notes.refuse(problem)
+    if context.stored.weights is None:  # No option would help.
+        notes.raise_refusals()
+    _require_known_weights(context)
     with notes.gathering():
         context.settings.algorithm = identify(context)
     with notes.gathering():
         refuse_custom_parts(context)
     found: list[tuple[Role, SpacePair]] = []
     with notes.gathering():
-        for role in roles(context):
+        # A problem may be a space that is recorded and unsupported, and then giving one would not help.
+        for role in [] if context.stored.problems else roles(context):
             spaces = context.checkpoint.agent_spaces.get(role.agent) if role.agent is not None else None
             found.append((role, spaces or find_spaces(context)))
     notes.raise_refusals()
     try:
         return {role.name: _describe(context, role, spaces) for role, spaces in found}
     except Error as error:
-        if error.code != "mismatch" or not notes.assumptions:
+        if error.code not in ("mismatch", "unsupported") or not notes.assumptions:
             raise
         assumed = ", ".join(item.settle for item in notes.assumptions)
         raise Error(
-            "mismatch", f"{error}\nThe files don't record these, which were assumed: {assumed}"
+            error.code, f"{error}\nThe files don't record these, which were assumed: {assumed}"
         ) from error
+
+
+def _require_known_weights(context: Context) -> None:
+    weights = context.stored.weights
+    is_bare = context.checkpoint.layout == "weights" and context.stored.model_config is None
+    if is_bare and context.hints.code is None and isinstance(weights, dict) and not has_rllib_names(weights):
+        raise Error(
+            "unsupported",
+            f"The file is not an RLlib checkpoint, but bare weights, and no built-in model has the tensors "
+            f"{listing(weights)}. For a custom ModelV2, give its file with --code and its spaces with --spaces or "
+            "--env. --weights-only writes the tensors as they are.",
+        )
 
 
 def framework(context: Context) -> str:
@@ -93,6 +116,8 @@ def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescript
     wrappers: list[Wrapper] = []
     inputs, traced = None, is_traced(context)
     if context.checkpoint.layout == "rlmodule":
+        if stored.model_config is None and isinstance(stored.weights, dict):
+            context.settings.inferred = infer_module_settings(stored.weights)
         features = module_input(context, spaces, role.agent, training)
     else:
         if not (context.settings.recorded or traced) and isinstance(stored.weights, dict):

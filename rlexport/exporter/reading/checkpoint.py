@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array, Space
 
-Layout = Literal["single-file", "policy", "rlmodule"]
+Layout = Literal["single-file", "policy", "rlmodule", "weights"]
 # By name, a nameless list (eager TensorFlow), or one flat vector (early releases, ES and ARS).
 Weights: TypeAlias = dict[str, Array] | list[Array] | Array
 
@@ -46,6 +46,8 @@ class StoredPolicy:
     config_kind: Literal["merged", "overrides"] | None = None
     # The file that the config came from, where that is not the checkpoint's own state.
     config_source: Literal[".tune_metadata", "result.json", "params.pkl", "params.json"] | None = None
+    # False where that file lies beside the checkpoint, and nothing shows that they are of one run.
+    config_is_own: bool = True
     state_keys: frozenset[str] = frozenset()  # Of what wraps the weights, such as "_state" or "weights".
     # The algorithm's own, where the files have it. The sampler reads that, whatever a policy overrides.
     sampler_config: dict[str, Any] = field(default_factory=dict)
@@ -72,6 +74,11 @@ class StoredPolicy:
     # What could not be read, such as a space or a filter of an unknown kind. Only this policy is refused.
     problems: list[Error] = field(default_factory=list)
 
+    @property
+    def has_no_network(self) -> bool:
+        """Whether RLlib saved no weights for it, as for a random or scripted opponent."""
+        return self.weights is None and any(problem.code == "no-weights" for problem in self.problems)
+
 
 @dataclass
 class Checkpoint:
@@ -86,6 +93,9 @@ class Checkpoint:
     unread_policies: list[str] = field(default_factory=list)  # The others, where the path named one module.
     # Multi-agent RLModule checkpoints: the environment's (observation, action) spaces by agent id.
     agent_spaces: dict[str, tuple[Space, Space]] = field(default_factory=dict)
-    # The keys of the outer pickle and of the worker's state, which date a file that records no release.
+    # The keys of the outer pickle, of the worker's state and of the training counters. They date a file
+    # that records no release, and hint at its algorithm.
     state_keys: frozenset[str] = frozenset()
     ignored: Counter[str] = field(default_factory=Counter)  # Such as {"actor handle": 1}.
+    leftovers: list[Path] = field(default_factory=list)  # What earlier saves left in the folder.
+    notes: list[str] = field(default_factory=list)  # For the user, on files that were passed over.

@@ -1,9 +1,12 @@
 """The stored connector pipelines of both API stacks."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rlexport.exporter.reading.checkpoint import Connector, Filter
 from rlexport.exporter.reading.configs import plain_dict
@@ -12,7 +15,9 @@ from rlexport.exporter.reading.files import load_dict, state_file, subfolders
 from rlexport.exporter.reading.filters import read_filter_state
 from rlexport.exporter.reading.limits import Allowance
 from rlexport.exporter.reading.records import class_name, kind_of
+from rlexport.exporter.reading.spaces import read_space
 from rlexport.formats.errors import Error
+from rlexport.formats.spaces import Box, leaves
 
 CONSTRUCTOR_FILE = "class_and_ctor_args.pkl"
 _POLICY_PIPELINES = ("AgentConnectorPipeline", "ActionConnectorPipeline")
@@ -21,6 +26,7 @@ _POLICY_FILTERS = (
     "ConcurrentMeanStdObservationFilterAgentConnector",
 )
 _FILTER = "ray.rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter"
+_RESHAPING = {"FlattenObservations", "FrameStacking", "PrevActionsPrevRewards"}
 _PIPELINES = (
     "ray.rllib.connectors.connector_pipeline_v2.ConnectorPipelineV2",
     "ray.rllib.connectors.env_to_module.env_to_module_pipeline.EnvToModulePipeline",
@@ -53,6 +59,7 @@ class Pipeline:
     connectors: list[Connector]
     in_order: bool
     spaces: tuple[Any, ...]  # The observation and action space that it takes, still as they are stored.
+    leftovers: list[Path]  # The folders of connectors that only an earlier save had.
 
 
 def read_constructor(folder: Path) -> tuple[Any, tuple[Any, ...], dict[Any, Any]]:
@@ -66,16 +73,43 @@ def constructor_parts(stored: dict[Any, Any]) -> tuple[Any, tuple[Any, ...], dic
     return stored["class"], tuple(args), dict(kwargs)
 
 
-def read_pipeline(folder: Path) -> Pipeline:
-    """Read a ConnectorV2 pipeline's folder."""
+def read_pipeline(folder: Path, *, has_own: bool) -> Pipeline:
+    """Read a ConnectorV2 pipeline's folder. `has_own` is whether the config adds connectors to the usual ones."""
     _, spaces, kwargs = read_constructor(folder)
-    in_order = "connectors" in kwargs
+    in_order, saved = "connectors" in kwargs, subfolders(folder)
     with blaming(folder):
         if in_order:
             listed = kwargs["connectors"]
+            names = {(class_name(cls) or "").rpartition(".")[2] for cls, _, _ in listed}
+            live = [child for child in saved if child.name in names]
         else:  # Before Ray 2.39 there is only a folder for each, and its arguments are just the spaces.
-            listed = [(read_constructor(child)[0], (), {}) for child in subfolders(folder)]
-        return Pipeline(list(_walk(listed, folder, Allowance("a pipeline"), 0)), in_order, spaces)
+            live = [child for child in saved if _is_live(child, saved, has_own)]
+            listed = [(read_constructor(child)[0], (), {}) for child in live]
+        connectors = list(_walk(listed, folder, Allowance("a pipeline"), 0))
+    return Pipeline(connectors, in_order, spaces, [child for child in saved if child not in live])
+
+
+def _is_live(folder: Path, saved: list[Path], has_own: bool) -> bool:
+    """Whether a connector's folder is of the last save, where the pipeline does not list its connectors.
+
+    Only a filter can be left over unnoticed, since the others change the observation's shape. It is live if
+    another connector records its result, which is bounded by its clip value, as the space that it takes.
+    """
+    if folder.name != "MeanStdFilter":
+        return has_own or folder.name not in _RESHAPING
+    limit = next(iter(_filters(folder).values())).clip or math.inf
+    taken = (read_space(read_constructor(other)[1][0]) for other in saved if other != folder)
+    boxes = (leaf for space in taken for _, leaf in leaves(space) if isinstance(leaf, Box))
+    if any(np.allclose(np.abs(box.bounds()), limit if box.is_float else np.floor(limit)) for box in boxes):
+        return True
+    if has_own and {"FlattenObservations", "PrevActionsPrevRewards"} <= {other.name for other in saved}:
+        # The filter may have fed the first of two FlattenObservations, whose folder the second replaced.
+        raise Error(
+            "unsupported",
+            f"The files don't tell whether {quoted(folder)} is left from an earlier save. If the last run had "
+            "no MeanStdFilter, convert a copy without that folder.",
+        )
+    return False
 
 
 def _walk(listed: Any, folder: Path, allowance: Allowance, depth: int) -> Iterator[Connector]:

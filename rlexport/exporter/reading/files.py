@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from rlexport.exporter.reading import tensors
@@ -10,15 +10,46 @@ from rlexport.exporter.reading.faults import COPY_AGAIN, blaming, quoted
 from rlexport.exporter.reading.limits import MAX_FILE_BYTES, PastLimit
 from rlexport.exporter.reading.msgpacks import load_msgpack
 from rlexport.exporter.reading.pickles import load_pickle
-from rlexport.formats.errors import Error
+from rlexport.formats.errors import Error, listing
 
 STATE_SUFFIXES = (".pkl", ".msgpack", ".msgpck", ".pt")
 LFS_POINTER = b"version https://git-lfs"
 
 
+def state_files(folder: Path, stem: str) -> list[Path]:
+    """Return the state files of this name, in every format."""
+    return [file for suffix in STATE_SUFFIXES if (file := folder / (stem + suffix)).is_file()]
+
+
 def state_file(folder: Path, stem: str) -> Path | None:
-    """Find a state file by its fixed name. The path that a marker file gives for it is never followed."""
-    return next((file for suffix in STATE_SUFFIXES if (file := folder / (stem + suffix)).is_file()), None)
+    """Return the state file that RLlib restores. Saves in different formats leave several side by side.
+
+    A release that names the file in its marker reads that one, except that the Policy stack prefers any
+    pickle to its `.msgpck`. Later releases name it without a suffix, and prefer `.msgpack`. Only the name
+    counts: the path in a marker is never followed.
+    """
+    found = {file.suffix: file for file in state_files(folder, stem)}
+    if len(found) < 2:
+        return next(iter(found.values()), None)
+    marker = "rllib_checkpoint.json" if stem in ("algorithm_state", "policy_state") else "metadata.json"
+    named = PureWindowsPath(str(load_optional(folder / marker).get("state_file")))
+    if named.stem == stem:
+        preferred = {"": [".msgpack", ".pkl"], ".msgpck": [".pkl", ".msgpck"]}.get(
+            named.suffix, [named.suffix]
+        )
+    else:
+        preferred = [] if ".pt" in found else [".msgpack", ".pkl"]
+    if file := next((found[suffix] for suffix in preferred if suffix in found), None):
+        return file
+    raise cannot_tell(folder, [file.name for file in found.values()])
+
+
+def cannot_tell(folder: Path, names: list[str]) -> Error:
+    return Error(
+        "corrupt",
+        f"{quoted(folder)} was saved to more than once, and no marker file tells which of {listing(names)} is "
+        "of the last save. Convert a copy that has only one of them.",
+    )
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -79,9 +110,13 @@ def load_json(file: Path) -> dict[str, Any]:
         return stored
 
 
+def load_by_suffix(file: Path) -> dict[Any, Any]:
+    return load_json(file) if file.suffix == ".json" else load_dict(file)
+
+
 def load_optional(file: Path) -> dict[Any, Any]:
-    """Read a file that only adds to a checkpoint. One that is missing or damaged says nothing."""
+    """Read a file that only adds to a checkpoint. One that is missing or damaged gives nothing."""
     try:
-        return load_json(file) if file.suffix == ".json" else load_dict(file)
+        return load_by_suffix(file)
     except Error:
         return {}

@@ -1,6 +1,7 @@
 """From a trial, an experiment or any folder above them to the one checkpoint to read."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from rlexport.exporter.reading.experiments import registered_results
 from rlexport.exporter.reading.faults import blaming, quoted
 from rlexport.exporter.reading.markers import tune_metadata
 from rlexport.exporter.reading.recognize import named_checkpoint, whole_checkpoint
+from rlexport.exporter.reading.results import results_of
 from rlexport.exporter.reading.scanning import Stamp, checkpoints_by_trial, finished, rank, stamp
 from rlexport.exporter.reading.scores import iteration_and_metrics
 from rlexport.formats.errors import Error, brief, listing
@@ -59,7 +61,32 @@ def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
                 f"Give one trial's folder, or choose by a metric: --best {example}. "
                 "`rlexport inspect` lists the checkpoints with their scores.",
             )
-        return _latest(root, next(iter(trials.values())))
+        series = next(iter(trials.values()))
+        every = set(series)
+        return _latest(root, [item for item in series if every.isdisjoint(item.parents)])
+
+
+def passed_over_notes(path: Path, chosen: Path, best: str | None) -> Iterator[str]:
+    """Name the checkpoints that `locate` did not consider: those inside the chosen one, or without results."""
+    with blaming(path):
+        if best is None:
+            inside = [
+                item for series in _search(chosen)[1].values() for item in series if chosen in item.parents
+            ]
+            if inside:
+                names = [item.relative_to(chosen).as_posix() for item in reversed(inside)]
+                yield (
+                    f"The checkpoint's folder holds {len(inside)} more, which may be later. Newest first: "
+                    f"{listing(names, 4)}. Give one of them, or convert them all with --all."
+                )
+            return
+        unscored = [item for item in list_checkpoints(path) if not item.metrics]
+        folders = {folder for item in unscored for folder in item.path.parents[:2]}
+        if damaged := sorted(folder.name for folder in folders if results_of(folder).is_damaged()):
+            yield (
+                f"--best passed over checkpoints without a result, and one of them may be the best: result.json "
+                f"is damaged or can't be read in {listing(damaged)}."
+            )
 
 
 def _search(path: Path) -> tuple[Path, dict[Path, list[Path]]]:
@@ -131,7 +158,7 @@ def full_name(metric: str, names: set[str]) -> str:
         raise Error(
             "not-found",
             "No results are recorded for these checkpoints, so none can be chosen as the best. --best needs "
-            "the trial folders with their result.json. Give one checkpoint instead.",
+            "the trial folders with a result.json that can be read. Give one checkpoint instead.",
         )
     import difflib
 

@@ -270,6 +270,8 @@ def _named(module: Any, name: Any) -> Record:
     module = {"__builtin__": "builtins", "copy_reg": "copyreg"}.get(module, module[:_NAME_LENGTH])
     if module.startswith("numpy._core."):  # NumPy 2 moved these.
         module = module.replace("._core.", ".core.")
+    if module == "numpy.core._multiarray_umath":  # Where NumPy 1.16 defines what `multiarray` exports.
+        module = "numpy.core.multiarray"
     return Record(f"{module}.{name[:_NAME_LENGTH]}")
 
 

@@ -1,12 +1,14 @@
 """The small files beside a checkpoint's state. Any of them may be missing."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlexport.exporter.reading.files import load_optional
+from rlexport.exporter.reading.files import load_optional, state_file
+from rlexport.formats.errors import Error
 
 _VERSIONED = ("rllib_checkpoint.json", "metadata.json", "rl_module_metadata.json", ".tune_metadata")
 
@@ -53,3 +55,11 @@ def iteration_in_name(file: Path) -> int | None:
     """RLlib names the file after its iteration."""
     found = re.fullmatch(r"checkpoint-(\d{1,18})", file.name)
     return int(found[1]) if found else None
+
+
+def stored_iteration(checkpoint: Path) -> int | None:
+    """The iteration that a checkpoint's own state or name gives."""
+    with suppress(Error):
+        if file := state_file(checkpoint, "algorithm_state"):
+            return iteration_of(checkpoint, load_optional(file))
+    return iteration_in_name(checkpoint)

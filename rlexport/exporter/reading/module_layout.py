@@ -15,74 +15,89 @@ from rlexport.exporter.reading.connectors import (
 )
 from rlexport.exporter.reading.faults import COPY_AGAIN, blaming, noting, quoted
 from rlexport.exporter.reading.files import load_dict, subfolders
+from rlexport.exporter.reading.leftovers import existing
 from rlexport.exporter.reading.markers import iteration_of, ray_version
 from rlexport.exporter.reading.modules import (
+    MODULE_PLACES,
     is_module,
     listed_modules,
+    member_ids,
     modules_folder,
     read_members,
     read_module,
+    saved_last_by_module,
 )
 from rlexport.exporter.reading.spaces import dict_members, is_space, read_space
 from rlexport.exporter.reading.specs import DEFAULT_ID, noted_space, policy_id
 from rlexport.formats.errors import Error
 
-# At the root where the algorithm has no EnvRunner of its own. An offline one may have one to evaluate.
-_PIPELINE_PLACES = ("env_runner", ".", "eval_env_runner")
+_PIPELINES = ("env_to_module_connector", "module_to_env_connector")
+# What an algorithm writes from Ray 2.32 on, beside its state.
+PARTS = ("learner_group", "env_runner", "eval_env_runner", *_PIPELINES)
 
 
 def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], only: str | None) -> Checkpoint:
     """`state` is the algorithm's own, if it has one. `only` is the one module to read."""
     cls, stored_config = state.get("algorithm_class"), state.get("config")
-    if stored_config is None:
+    is_early = stored_config is not None
+    if not is_early:
         with blaming(path / CONSTRUCTOR_FILE):
             cls, args, kwargs = constructor_parts(load_dict(path / CONSTRUCTOR_FILE, ignored))
             stored_config = args[0] if args else kwargs["config"]
     config = read_config(stored_config)
-    if (folder := modules_folder(path)) is None:
+    if (folder := modules_folder(path, MODULE_PLACES[1:] if is_early else MODULE_PLACES[:1])) is None:
         raise Error(
             "corrupt", f"{quoted(path)} is incomplete: it has no folder with the weights. {COPY_AGAIN}"
         )
+    names, leftovers = member_ids(folder, _configured_ids(config))
     checkpoint = Checkpoint(
         path,
         "rlmodule",
-        read_members(folder, only),
+        read_members(folder, [only] if only else names),
         ray_version(path, folder),
         class_lineage(cls),
         env_name(config),
         iteration_of(path, state),
+        unread_policies=[name for name in names if only and name != only],
         state_keys=frozenset(key for key in state if isinstance(key, str)),
         ignored=ignored,
+        leftovers=leftovers + existing(path, "policies", *(PARTS if is_early else ["learner"])),
     )
-    if only:
-        checkpoint.unread_policies = [
-            item.name for item in subfolders(folder) if is_module(item) and item.name != only
-        ]
     per_module = fields_of(config.get("algorithm_config_overrides_per_module"))
     for name, policy in checkpoint.policies.items():
         policy.config, policy.config_kind = overridden(config, read_config(per_module.get(name))), "merged"
-    _add_pipelines(checkpoint)
+    if not is_early:
+        _add_pipelines(checkpoint, config)
     return checkpoint
+
+
+def _configured_ids(config: dict[str, Any]) -> set[str]:
+    policies = config.get("policies")
+    return set(map(str, policies)) if isinstance(policies, dict | list | tuple | set) else set()
 
 
 def read_modules(path: Path) -> Checkpoint:
     """Read one module's folder, a MultiRLModule's or a learner's, apart from any algorithm."""
-    folder = modules_folder(path) or path
+    is_own = saved_last_by_module(path)
+    folder = path if is_own else modules_folder(path) or path
     members = list(filter(is_module, subfolders(folder)))
-    if members:
-        policies = read_members(folder)
+    if members and (not is_own or listed_modules(folder)):
+        names, leftovers = member_ids(folder)
+        policies = read_members(folder, names)
     elif path.name in listed_modules(path.parent):
-        policies = read_members(path.parent, path.name)
+        policies, leftovers = read_members(path.parent, [path.name]), []
     else:
-        policies = {DEFAULT_ID: read_module(path)}
-    return Checkpoint(path, "rlmodule", policies, ray_version(path, *members[:1]))
+        policies, leftovers = {DEFAULT_ID: read_module(path)}, members
+    if is_own:
+        leftovers += [part for part in existing(path, *PARTS) if part.name not in policies]
+    return Checkpoint(path, "rlmodule", policies, ray_version(path, *members[:1]), leftovers=leftovers)
 
 
-def _add_pipelines(checkpoint: Checkpoint) -> None:
+def _add_pipelines(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
     problems: list[Error] = []
-    observing = _pipeline(checkpoint.path, "env_to_module_connector", problems)
-    acting = _pipeline(checkpoint.path, "module_to_env_connector", problems)
-    if not problems and not (observing and acting) and (observing or acting or _saved_connectors(checkpoint)):
+    place = _pipelines_place(checkpoint, config)
+    observing, acting = (_pipeline(checkpoint, place, name, config, problems) for name in _PIPELINES)
+    if not problems and not (observing and acting) and (observing or acting or _saved_connectors(config)):
         message = (
             f"{quoted(checkpoint.path)} lacks the folders of its connectors. Copy it again if it had them. "
             "Some releases save them only with `create_local_env_runner=True`."
@@ -100,22 +115,43 @@ def _add_pipelines(checkpoint: Checkpoint) -> None:
             policy.action_space = noted_space(policy, spaces[1], "action")
 
 
-def _saved_connectors(checkpoint: Checkpoint) -> bool:
-    """Whether the user had connectors that should be there. Offline and early runs save none."""
-    config = next(iter(checkpoint.policies.values())).config
-    has_own = config.get("_env_to_module_connector") or config.get("_module_to_env_connector")
-    return bool(
-        has_own and config.get("input") == "sampler" and (checkpoint.path / CONSTRUCTOR_FILE).is_file()
-    )
+def _saved_connectors(config: dict[str, Any]) -> bool:
+    """Whether the user had connectors that should be there. Offline runs save none."""
+    return any(config.get(f"_{name}") for name in _PIPELINES) and config.get("input") == "sampler"
 
 
-def _pipeline(path: Path, name: str, problems: list[Error]) -> Pipeline | None:
-    folder = next((path / place / name for place in _PIPELINE_PLACES if (path / place / name).is_dir()), None)
-    if folder is None and (path / "env_runner").is_dir():
-        folder = path / "env_runner" / name  # Every EnvRunner saves both, so this copy is incomplete.
-    if folder is not None:
-        with noting(problems, folder):
-            return read_pipeline(folder)
+def _pipelines_place(checkpoint: Checkpoint, config: dict[str, Any]) -> Path | None:
+    """Return the folder in which an algorithm with this config saves its connectors, and note the others.
+
+    That is its own EnvRunner's, or the root where it has none. An offline algorithm may have only the one
+    with which it evaluates.
+    """
+    path = checkpoint.path
+    at_root = existing(path, *_PIPELINES)
+    runner, evaluator = (path / name for name in ("env_runner", "eval_env_runner"))
+    if config.get("_is_online") is False:
+        places = []
+    elif config.get("create_local_env_runner") is False and config.get("num_env_runners"):
+        places = [path] if at_root else []
+    else:
+        places = [runner] if runner.is_dir() else []
+    evaluates = bool(config.get("evaluation_interval") or config.get("evaluation_num_env_runners"))
+    if evaluates and evaluator.is_dir():
+        places.append(evaluator)
+    checkpoint.leftovers += [item for item in (runner, evaluator) if item.is_dir() and item not in places]
+    checkpoint.leftovers += [] if path in places else at_root
+    return next(iter(places), None)
+
+
+def _pipeline(
+    checkpoint: Checkpoint, place: Path | None, name: str, config: dict[str, Any], problems: list[Error]
+) -> Pipeline | None:
+    # Every EnvRunner saves both pipelines, so there a missing one is an incomplete copy.
+    if place is not None and (place != checkpoint.path or (place / name).is_dir()):
+        with noting(problems, place / name):
+            pipeline = read_pipeline(place / name, has_own=bool(config.get(f"_{name}")))
+            checkpoint.leftovers += pipeline.leftovers
+            return pipeline
     return None
 
 

@@ -1,13 +1,15 @@
 """One RLModule's folder, and the folder of a MultiRLModule."""
 
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rlexport.exporter.reading.checkpoint import StoredPolicy
 from rlexport.exporter.reading.configs import fields_of
 from rlexport.exporter.reading.connectors import CONSTRUCTOR_FILE, read_constructor
 from rlexport.exporter.reading.faults import COPY_AGAIN, blaming, noting, quoted
-from rlexport.exporter.reading.files import load, load_json, state_file, subfolders
+from rlexport.exporter.reading.files import load, load_json, state_file, state_files, subfolders
 from rlexport.exporter.reading.records import class_name
 from rlexport.exporter.reading.specs import add_module_spec, noted_space, policy_id
 from rlexport.exporter.reading.weights import policy_from_weights
@@ -20,31 +22,52 @@ MODULE_PLACES = (
     ("learner", "learner", "rl_module"),
     ("learner", "module_state"),
 )
+# An algorithm's config has none of these.
+_MODULE_FIELDS = {"catalog_class", "catalog_class_path", "rl_module_specs", "modules"}
 _CONTAINERS = (
     "ray.rllib.core.rl_module.multi_rl_module.MultiRLModule",
     "ray.rllib.core.rl_module.marl_module.MultiAgentRLModule",
 )
 
 
-def modules_folder(path: Path) -> Path | None:
+def modules_folder(path: Path, places: Sequence[tuple[str, ...]] = MODULE_PLACES) -> Path | None:
     """The folder of modules in a checkpoint of an algorithm, of its learner group or of a learner."""
-    tails = [place[start:] for place in MODULE_PLACES for start in range(len(place))]
+    tails = [place[start:] for place in places for start in range(len(place))]
     return next((folder for tail in tails if subfolders(folder := path.joinpath(*tail))), None)
 
 
 def is_module(folder: Path) -> bool:
-    has_weights = state_file(folder, "module_state") is not None
+    has_weights = bool(state_files(folder, "module_state"))
     return (folder / EARLY_MARKER).is_file() or (has_weights and (folder / CONSTRUCTOR_FILE).is_file())
 
 
-def read_members(folder: Path, only: str | None = None) -> dict[str, StoredPolicy]:
-    """Read the modules of a MultiRLModule, or only the named one."""
-    container, listed = _container(folder)
-    saved = {
-        item.name: item for item in subfolders(folder) if item.name in listed or is_module(item) or not listed
-    }
+def saved_last_by_module(folder: Path) -> bool:
+    """Whether the constructor file, which every save to a folder replaces, is a module's."""
+    if state_files(folder, "module_state"):
+        with suppress(Error), blaming(folder):
+            return bool(_module_fields(folder)[1].keys() & _MODULE_FIELDS)
+    return False
+
+
+def member_ids(folder: Path, configured: Set[str] = frozenset()) -> tuple[list[str], list[Path]]:
+    """Return the ids of a MultiRLModule's modules, and the folders that earlier saves left.
+
+    `configured` are the ids in the algorithm's config. Where neither that nor the container lists any, as
+    when their files are missing, every folder counts.
+    """
+    listed = listed_modules(folder)
+    saved = {item.name: item for item in subfolders(folder)}
+    if not listed:
+        listed = saved.keys() & configured or set(saved)
+    members = sorted(listed | (saved.keys() & configured))
+    return members, [item for name, item in saved.items() if name not in members and is_module(item)]
+
+
+def read_members(folder: Path, names: Iterable[str]) -> dict[str, StoredPolicy]:
+    """Read these modules of a MultiRLModule."""
+    container, saved = _container(folder)[0], {item.name: item for item in subfolders(folder)}
     policies = {}
-    for name in [only] if only else sorted({*saved, *listed}):
+    for name in names:
         if name in saved:
             policies[name] = read_module(saved[name])
         else:
@@ -84,18 +107,23 @@ def read_module(folder: Path) -> StoredPolicy:
     with noting(policy.problems, folder):
         policy = policy_from_weights(load(_weights_file(folder)))
     with noting(policy.problems, folder):
-        if (folder / EARLY_MARKER).is_file():
-            spec = load_json(folder / EARLY_MARKER)["module_spec_dict"]
-            cls, fields = spec["module_class"], spec["module_config"]
-        else:
-            cls, args, fields = read_constructor(folder)
-            if "observation_space" not in fields:  # Before Ray 2.38 an RLModuleConfig holds everything.
-                fields = fields_of(args[0] if args else fields.get("config", fields))
+        cls, fields = _module_fields(folder)
         policy.class_name = policy.module_class = class_name(cls)
         add_module_spec(policy, fields)
         policy.model_observation_space = noted_space(policy, fields.get("observation_space"), "observation")
         policy.model_action_space = noted_space(policy, fields.get("action_space"), "action")
     return policy
+
+
+def _module_fields(folder: Path) -> tuple[Any, dict[Any, Any]]:
+    """Return a module's class and what it was built with."""
+    if (folder / EARLY_MARKER).is_file():
+        spec = load_json(folder / EARLY_MARKER)["module_spec_dict"]
+        return spec["module_class"], spec["module_config"]
+    cls, args, fields = read_constructor(folder)
+    if "observation_space" not in fields:  # Before Ray 2.38 an RLModuleConfig holds everything.
+        fields = fields_of(args[0] if args else fields.get("config", fields))
+    return cls, fields
 
 
 def _weights_file(folder: Path) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 from rlexport.exporter.reading.checkpoint import Checkpoint, StoredPolicy
 from rlexport.exporter.reading.configs import class_lineage, env_name, fields_of, read_config
 from rlexport.exporter.reading.faults import COPY_AGAIN, blaming, noting, quoted
-from rlexport.exporter.reading.files import load_dict, state_file, subfolders
+from rlexport.exporter.reading.files import load_dict, load_optional, state_file, subfolders
 from rlexport.exporter.reading.filters import read_filter
 from rlexport.exporter.reading.limits import check_policy_count
 from rlexport.exporter.reading.markers import iteration_of, ray_version
@@ -28,8 +28,13 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
     """`state` is empty where the algorithm's own file is missing. `only` is the one policy to read."""
     worker, config = fields_of(state.get("worker")), read_config(state.get("config"))
     inline = {policy_id(key): value for key, value in fields_of(worker.get("policy_states")).items()}
-    saved = list(inline) or [folder.name for folder in subfolders(path / "policies")]
+    folders = [] if inline else subfolders(path / "policies")
     listed = [policy_id(key) for key in worker.get("policy_ids", ())]
+    # With checkpoint_trainable_policies_only, the marker lists fewer than the worker does.
+    written = load_optional(path / "rllib_checkpoint.json").get("policy_ids")
+    has_own_list = not listed or config.get("checkpoint_trainable_policies_only") is True
+    own = list(map(str, written)) if has_own_list and isinstance(written, list) else listed
+    saved = list(inline) or [folder.name for folder in folders if folder.name in own or not own]
     filters = {policy_id(key): value for key, value in fields_of(worker.get("filters")).items()}
     check_policy_count({*listed, *saved})
     policies: dict[str, StoredPolicy] = {}
@@ -59,6 +64,7 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
         iteration=iteration_of(path, state),
         state_keys=frozenset(key for key in (*state, *worker) if isinstance(key, str)),
         ignored=ignored,
+        leftovers=[folder for folder in folders if folder.name not in saved],
     )
 
 
@@ -98,8 +104,8 @@ def _add_module(policy: StoredPolicy, name: str) -> None:
 
 
 def _read_policy_folder(folder: Path, ignored: Counter[str]) -> StoredPolicy:
-    file = state_file(folder, "policy_state") or folder / "policy_state.pkl"
     try:
+        file = state_file(folder, "policy_state") or folder / "policy_state.pkl"
         with blaming(file):
             return read_policy(load_dict(file, ignored), folder.name)
     except Error as error:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from rlexport.exporter.reading.connectors import CONSTRUCTOR_FILE
-from rlexport.exporter.reading.files import LFS_POINTER, STATE_SUFFIXES, state_file, subfolders
+from rlexport.exporter.reading.files import LFS_POINTER, STATE_SUFFIXES, state_files, subfolders
 from rlexport.exporter.reading.modules import EARLY_MARKER, MODULE_PLACES, modules_folder
 
 DICT_FILE = "dict_checkpoint.pkl"
@@ -17,7 +17,7 @@ _FOLDER_FILES = frozenset(
 )
 _TUNE_FILES = (".is_checkpoint", ".tune_metadata")
 _POLICY_PLACES = (("policies",), *MODULE_PLACES)
-_ALGORITHM_PARTS = (
+ALGORITHM_PARTS = (
     "policies", "learner", "learner_group", "env_runner", "eval_env_runner",
     "env_to_module_connector", "module_to_env_connector",
 )  # fmt: skip
@@ -29,23 +29,23 @@ _FIRST_KEYS = (b"\x06worker", b"\x06\0\0\0worker", b"\x07weights", b"\x07\0\0\0w
 def is_checkpoint_folder(folder: Path) -> bool:
     """Whether this is a checkpoint of Ray 2.1 or later, or the part of one that holds weights."""
     return (
-        any(state_file(folder, stem) for stem in _STEMS)
+        any(state_files(folder, stem) for stem in _STEMS)
         or any(
             (folder / name).is_file() for name in (CONSTRUCTOR_FILE, EARLY_MARKER, "rllib_checkpoint.json")
         )
-        or any(state_file(item, "policy_state") for item in subfolders(folder / "policies"))
+        or any(state_files(item, "policy_state") for item in subfolders(folder / "policies"))
         or _holds_modules(modules_folder(folder))
         or (number_in(folder.name) is not None and has_algorithm_parts(folder))  # It is being written.
     )
 
 
 def has_algorithm_parts(folder: Path) -> bool:
-    return any((folder / name).is_dir() for name in _ALGORITHM_PARTS)
+    return any((folder / name).is_dir() for name in ALGORITHM_PARTS)
 
 
 def _holds_modules(folder: Path | None) -> bool:
     return folder is not None and any(
-        state_file(item, "module_state") or (item / EARLY_MARKER).is_file() for item in subfolders(folder)
+        state_files(item, "module_state") or (item / EARLY_MARKER).is_file() for item in subfolders(folder)
     )
 
 
@@ -98,7 +98,7 @@ def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
     for place in (path, path.resolve()):  # A link may lead into a checkpoint.
         for depth, root in enumerate(place.parents[:4], 1):
             inside = place.parts[-depth:]
-            if place.is_dir() and _is_algorithm(root):
+            if place.is_dir() and is_algorithm(root):
                 if inside[:-1] in _POLICY_PLACES:
                     return root, place.name
                 if any(inside == known[:depth] for known in (*_POLICY_PLACES, ("env_runner",))):
@@ -106,6 +106,6 @@ def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
     return path, None
 
 
-def _is_algorithm(folder: Path) -> bool:
+def is_algorithm(folder: Path) -> bool:
     has_modules = (folder / "learner_group").is_dir() and (folder / CONSTRUCTOR_FILE).is_file()
-    return has_modules or state_file(folder, "algorithm_state") is not None
+    return has_modules or bool(state_files(folder, "algorithm_state"))

@@ -1,6 +1,7 @@
 """A trial's result.json: one line of metrics for each iteration, perhaps still growing."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -31,6 +32,19 @@ class Results:
     def latest(self) -> dict[str, Any]:
         offsets = sorted({offset for group in self.offsets.values() for offset in group})
         return next(filter(None, map(self._row, offsets[:-10:-1])), {})
+
+    def is_damaged(self) -> bool:
+        """Whether the file is there, and has a line that does not parse. A running trial's last line may not."""
+        if not self.file.is_file():  # Reading a pipe could last for ever.
+            return os.path.lexists(self.file)
+        try:
+            with self.file.open("rb") as stream:
+                while (line := stream.readline(MAX_RESULT_LINE_BYTES)).endswith(b"\n"):
+                    if line.strip():
+                        json.loads(line)
+        except (OSError, ValueError, RecursionError):
+            return True
+        return bool(line.strip()) and not line.startswith(b"{")
 
     def _row(self, offset: int) -> dict[str, Any]:
         try:

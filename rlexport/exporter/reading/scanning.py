@@ -1,7 +1,7 @@
 """Find the checkpoints below a folder, and tell the finished from those still being written."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -9,9 +9,12 @@ from pathlib import Path
 from rlexport.exporter.reading.faults import quoted
 from rlexport.exporter.reading.files import load_dict, state_file, subfolders
 from rlexport.exporter.reading.limits import MAX_FOLDERS, MAX_SEARCH_DEPTH
+from rlexport.exporter.reading.markers import iteration_in_name, stored_iteration
 from rlexport.exporter.reading.read import read_checkpoint
 from rlexport.exporter.reading.recognize import (
+    ALGORITHM_PARTS,
     has_algorithm_parts,
+    is_algorithm,
     is_checkpoint_folder,
     number_in,
     single_files,
@@ -24,9 +27,9 @@ _NEVER_RUNS = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
 
 
 def folders_below(root: Path) -> Iterator[tuple[Path, bool]]:
-    """Each folder once, and whether it is a checkpoint. The inside of a checkpoint is not searched."""
+    """Each folder once, and whether it is a checkpoint. Inside one, only an algorithm's is another."""
     seen: set[str] = set()
-    level = [root]
+    level, inside = [root], set()
     for _ in range(MAX_SEARCH_DEPTH + 1):
         below = []
         for folder in sorted(level, key=os.path.islink):  # A link called `latest` must not hide its target.
@@ -34,8 +37,12 @@ def folders_below(root: Path) -> Iterator[tuple[Path, bool]]:
                 continue
             seen.add(real)
             try:
-                is_checkpoint = is_checkpoint_folder(folder)
-                below += [] if is_checkpoint else list(filter(_may_hold_runs, subfolders(folder)))
+                is_checkpoint = is_algorithm(folder) if folder in inside else is_checkpoint_folder(folder)
+                children = list(filter(_may_hold_runs, subfolders(folder)))
+                if is_checkpoint or folder in inside:
+                    children = [child for child in children if child.name not in ALGORITHM_PARTS]
+                    inside.update(children)
+                below += children
             except OSError:
                 if folder == root:
                     raise
@@ -57,15 +64,30 @@ def checkpoints_by_trial(root: Path) -> dict[Path, list[Path]]:
     """Every checkpoint, finished or not, oldest first, under the folder that it shares with its series."""
     if not root.is_dir():
         return {_series_of(root): [root]}
-    trials: dict[Path, list[Path]] = {}
+    found: list[Path] = []
+    holders: dict[Path, Path] = {}  # The outermost checkpoint around each one that lies inside another.
+    folders: set[Path] = set()
     for folder, is_checkpoint in folders_below(root):
+        holder = next((parent for parent in reversed(folder.parents) if parent in folders), None)
         with suppress(OSError):  # Tune deletes old checkpoints as it goes.
-            for checkpoint in [folder] if is_checkpoint else single_files(folder):
-                trials.setdefault(_series_of(checkpoint), []).append(checkpoint)
+            here = [folder] if is_checkpoint else single_files(folder)
+            if holder:  # Its exported weights, for one, are no further checkpoint.
+                here = [item for item in here if item == folder or iteration_in_name(item) is not None]
+                holders |= dict.fromkeys(here, holder)
+            found += here
+        if is_checkpoint:
+            folders.add(folder)
+    trials: dict[Path, list[Path]] = {}
+    for checkpoint in found:
+        trials.setdefault(_series_of(holders.get(checkpoint, checkpoint)), []).append(checkpoint)
     return {
-        trial: sorted(found, key=lambda path: (-1 if (number := rank(path)) is None else number, path))
-        for trial, found in sorted(trials.items())
+        trial: _oldest_first(series, stored_iteration if holders.keys() & series else rank)
+        for trial, series in sorted(trials.items())
     }
+
+
+def _oldest_first(series: list[Path], place: Callable[[Path], int | None]) -> list[Path]:
+    return sorted(series, key=lambda path: (-1 if (number := place(path)) is None else number, path))
 
 
 def _series_of(checkpoint: Path) -> Path:

@@ -6,8 +6,8 @@ from typing import Any
 
 from rlexport.exporter.reading.configs import plain_dict
 from rlexport.exporter.reading.experiments import registered_results
-from rlexport.exporter.reading.files import load_optional, state_file, subfolders
-from rlexport.exporter.reading.markers import as_count, iteration_in_name, tune_metadata
+from rlexport.exporter.reading.files import subfolders
+from rlexport.exporter.reading.markers import as_count, stored_iteration, tune_metadata
 from rlexport.exporter.reading.recognize import number_in
 from rlexport.exporter.reading.results import results_of
 from rlexport.exporter.reading.trials import own_result, trial_of
@@ -25,16 +25,10 @@ def iteration_and_metrics(checkpoint: Path) -> tuple[int | None, dict[str, float
         result = next(iter(results_of(trial).where("checkpoint_dir_name", folder.name, last=1)), result)
     if "training_iteration" in result:
         return as_count(result["training_iteration"]), _flat(result)
-    iteration = _stored_iteration(checkpoint)
+    iteration = stored_iteration(checkpoint)
     if trial and iteration is not None:
         result = _result_at(iteration, checkpoint, trial) or result
     return iteration, _flat(result)
-
-
-def _stored_iteration(checkpoint: Path) -> int | None:
-    if (file := state_file(checkpoint, "algorithm_state")) is None:
-        return iteration_in_name(checkpoint)
-    return as_count(load_optional(file).get("training_iteration"))
 
 
 def _result_at(iteration: int, checkpoint: Path, trial: Path) -> dict[str, Any]:
@@ -44,7 +38,7 @@ def _result_at(iteration: int, checkpoint: Path, trial: Path) -> dict[str, Any]:
     rows = results_of(trial).where("training_iteration", iteration)
     if len(rows) == 1:
         return rows[0]
-    twins = [folder for folder in subfolders(trial) if rows and _stored_iteration(folder) == iteration]
+    twins = [folder for folder in subfolders(trial) if rows and stored_iteration(folder) == iteration]
     twins.sort(key=lambda folder: number_in(folder.name) or 0)
     return rows[twins.index(checkpoint)] if checkpoint in twins and len(twins) == len(rows) else {}
 

@@ -1,6 +1,8 @@
 """The layout up to Ray 2.0, and that of ES and ARS ever after: one pickle with every policy's state."""
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ from rlexport.exporter.reading.specs import (
     policy_id,
     read_policy_spec,
 )
-from rlexport.exporter.reading.trials import TrialFacts, trial_facts
+from rlexport.exporter.reading.trials import TrialFacts, agreeing, trial_facts, trial_notes
 from rlexport.exporter.reading.weights import policy_from_state
 
 
@@ -49,10 +51,10 @@ def read_single_file(path: Path, state: dict[Any, Any], ignored: Counter[str]) -
     facts = trial_facts(path, metadata)
     if "policy_config" in worker:
         own = read_config(worker["policy_config"])
-        facts = TrialFacts(own, "merged", None, facts.pickled, facts.algorithm_names)
+        facts = TrialFacts(own, "merged", None, agreeing(facts.pickled, own), facts.algorithm_names)
     check_policy_count(worker["state"])
     policies = {policy_id(key): _policy(key, worker, facts) for key in fields_of(worker["state"])}
-    keys = [*state, *worker] if "worker" in state else state
+    keys = [*state, *worker, *_nested_keys(state.get("train_exec_impl"))] if "worker" in state else state
     return Checkpoint(
         path,
         "single-file",
@@ -63,7 +65,16 @@ def read_single_file(path: Path, state: dict[Any, Any], ignored: Counter[str]) -
         iteration=as_count(metadata.get("iteration", iteration_in_name(path))),
         state_keys=frozenset(key for key in keys if isinstance(key, str)),
         ignored=ignored,
+        notes=list(trial_notes(path, metadata, facts)),
     )
+
+
+def _nested_keys(stored: Any, depth: int = 4) -> Iterator[Any]:
+    """Yield the keys of the training counters, which lie in dicts by kind and by policy."""
+    if isinstance(stored, dict) and depth:
+        for key, item in islice(stored.items(), 30):
+            yield key
+            yield from _nested_keys(item, depth - 1)
 
 
 def _policy(key: Any, worker: dict[Any, Any], facts: TrialFacts) -> StoredPolicy:
@@ -84,7 +95,7 @@ def _policy(key: Any, worker: dict[Any, Any], facts: TrialFacts) -> StoredPolicy
     overrides = read_config(spec.config) if isinstance(spec.config, dict | Record) else {}
     policy.config = overridden(facts.config, overrides)
     policy.sampler_config = facts.config
-    policy.config_kind, policy.config_source = facts.kind, facts.source
+    policy.config_kind, policy.config_source, policy.config_is_own = facts.kind, facts.source, facts.is_own
     return policy
 
 

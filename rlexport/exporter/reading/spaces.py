@@ -21,6 +21,11 @@ _SERIALIZED_KINDS = {
     "text": "Text",
     "tuple": "Tuple",
 }
+_OWN_FIELDS = {
+    "Box": {"low", "high", "bounded_below", "bounded_above"},
+    "Discrete": {"n", "start"},
+    "MultiDiscrete": {"nvec"},
+}
 _FLEX_DICT = "ray.rllib.utils.spaces.flexdict.FlexDict"
 
 
@@ -54,14 +59,22 @@ def _kind_and_fields(stored: Any) -> tuple[str, dict[Any, Any]]:
     if isinstance(stored, Record):
         if stored.name == _FLEX_DICT:
             return "Dict", stored.attributes
-        standard = stored.name.startswith(("gym.spaces.", "gymnasium.spaces."))
-        return stored.short_name if standard else f"{stored.name} (a class of its own)", stored.attributes
+        if stored.name.startswith(("gym.spaces.", "gymnasium.spaces.")):
+            return stored.short_name, stored.attributes
+        return _base_kind(stored.attributes) or f"{stored.name} (a class of its own)", stored.attributes
     if not isinstance(stored, dict):
         raise ValueError(f"a space is stored as {kind_of(stored)}")
     fields = stored["space"] if isinstance(stored["space"], dict) else stored
     if not isinstance(kind := fields["space"], str):
         raise ValueError(f"a space's kind is stored as {kind_of(kind)}")
     return _SERIALIZED_KINDS.get(kind, kind), fields
+
+
+def _base_kind(fields: dict[Any, Any]) -> str | None:
+    """Return the standard space that a subclass derives from, by the fields that its constructor sets."""
+    if isinstance(members := fields.get("spaces"), dict | tuple):
+        return "Dict" if isinstance(members, dict) else "Tuple"
+    return next((kind for kind, own in _OWN_FIELDS.items() if own <= fields.keys()), None)
 
 
 def _space(stored: Any, allowance: Allowance, depth: int) -> Space:
@@ -73,7 +86,7 @@ def _space(stored: Any, allowance: Allowance, depth: int) -> Space:
             if low.shape != high.shape:
                 raise ValueError(f"a Box has bounds of the shapes {low.shape} and {high.shape}")
             allowance.count(low.size)
-            if not low.size:
+            if not low.size and not depth:
                 raise _unsupported("A Box with no elements")
             dtype = numeric_dtype(fields.get("dtype"))
             return box(low, high, low.shape, low.dtype if dtype is None else dtype)

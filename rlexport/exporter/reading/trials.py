@@ -1,6 +1,7 @@
 """What the trial's folder adds to a checkpoint that does not describe itself."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from rlexport.exporter.reading.configs import read_config
 from rlexport.exporter.reading.experiments import trial_entry
 from rlexport.exporter.reading.files import load_optional, subfolders
+from rlexport.exporter.reading.leftovers import damage_notes
 from rlexport.exporter.reading.markers import iteration_in_name
 from rlexport.exporter.reading.records import Record
 from rlexport.exporter.reading.results import results_of
@@ -27,6 +29,7 @@ class TrialFacts:
     source: Literal[".tune_metadata", "result.json", "params.pkl", "params.json"] | None = None
     pickled: dict[str, Any] = field(default_factory=dict)  # params.pkl, which keeps spaces that JSON loses.
     algorithm_names: list[str] = field(default_factory=list)
+    is_own: bool = True  # Whether the config is shown to be that of the run that wrote the checkpoint.
 
 
 def is_trial(folder: Path) -> bool:
@@ -93,17 +96,50 @@ def trial_facts(checkpoint: Path, metadata: dict[Any, Any]) -> TrialFacts:
         )
     pickled, names = _config(load_optional(trial / "params.pkl")), _algorithm_names(trial)
     if _is_merged(in_metadata):
-        return TrialFacts(in_metadata, "merged", ".tune_metadata", pickled, names)
-    reported = _config((own_result(trial, metadata) or results_of(trial).latest()).get("config"))
+        return TrialFacts(in_metadata, "merged", ".tune_metadata", agreeing(pickled, in_metadata), names)
+    own, results = own_result(trial, metadata), results_of(trial)
+    of_run = results.where("experiment_id", str(metadata.get("experiment_id")), last=1)
+    reported = _config((own or (of_run[0] if of_run else results.latest())).get("config"))
     if _is_merged(reported):
-        return TrialFacts(reported, "merged", "result.json", pickled, names)
+        return TrialFacts(reported, "merged", "result.json", agreeing(pickled, reported), names, bool(own))
     if reported:  # The trainable was a function, which may have given RLlib any config.
         return TrialFacts(algorithm_names=names)
     if _RLLIB_KEYS & pickled.keys():
-        return TrialFacts(pickled, "overrides", "params.pkl", pickled, names)
+        return TrialFacts(pickled, "overrides", "params.pkl", pickled, names, is_own=False)
     if _RLLIB_KEYS & (written := _config(load_optional(trial / "params.json"))).keys():
-        return TrialFacts(written, "overrides", "params.json", {}, names)
+        return TrialFacts(written, "overrides", "params.json", {}, names, is_own=False)
     return TrialFacts(algorithm_names=names)
+
+
+def agreeing(params: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Return params.pkl's content, or nothing if the run's own config shows that it is another run's."""
+
+    def contradicts(ours: Any, theirs: Any) -> bool:
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            return any(contradicts(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
+        return type(ours) is type(theirs) and isinstance(ours, str | int) and ours != theirs
+
+    # A scheduler changes others, such as the batch size, within one run.
+    fixed = ("env", "env_config", "framework", "model", "observation_filter")
+    return {} if any(contradicts(params.get(key), config.get(key)) for key in fixed) else params
+
+
+def trial_notes(checkpoint: Path, metadata: dict[Any, Any], facts: TrialFacts) -> Iterator[str]:
+    """Name the trial's files that are damaged, or that are another run's."""
+    folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
+    yield from damage_notes(
+        [checkpoint.with_name(f"{checkpoint.name}.tune_metadata"), folder / ".tune_metadata"]
+    )
+    trial = trial_of(checkpoint, metadata)
+    if trial is None:
+        if any(results_of(candidate).values("experiment_id") for candidate in (folder, folder.parent)):
+            yield "The result.json and params.* beside the checkpoint are not shown to be its run's, and were not used."
+        return
+    yield from damage_notes([trial / "params.pkl", trial / "params.json"])
+    if facts.source in (None, "params.pkl", "params.json") and results_of(trial).is_damaged():
+        yield "'result.json' is damaged or can't be read, so what it records was not used."
+    if facts.kind == "merged" and not facts.pickled and load_optional(trial / "params.pkl"):
+        yield "The params.* beside the checkpoint are another run's, and were not used."
 
 
 def _config(stored: object) -> dict[str, Any]:

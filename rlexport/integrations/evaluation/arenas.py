@@ -12,7 +12,7 @@ from rlexport.exporter.tracing.exchange import Refusal
 from rlexport.formats.errors import Code, Error
 from rlexport.integrations.children import Child
 from rlexport.integrations.evaluation.options import Options
-from rlexport.integrations.portable.arena import Arena
+from rlexport.integrations.portable.arena import Arena, checked_env
 
 
 class _Hosted:
@@ -27,6 +27,14 @@ class _Hosted:
             return self._child.receive()[1]
 
         return call
+
+
+def made_env(source: str) -> Any:
+    """Make one environment in this process."""
+    try:
+        return checked_env(source, {}, 0)
+    except Refusal as refusal:
+        raise Error(cast(Code, refusal.code), str(refusal)) from None
 
 
 @contextmanager

@@ -50,8 +50,9 @@ class Cast:
         spec, stated = self._spec, self._stated(agent)
         if stated is not None or agent == SOLO or len(spec.policies) == 1:
             return spec.choose_policy(stated)
-        if agent in spec.policies or any(agent in policy.agents for policy in spec.policies.values()):
-            return spec.choose_policy(agent)
+        paired = [name for name, policy in spec.policies.items() if agent in policy.agents]
+        if paired or agent in spec.policies:  # An agent may have the name of a policy that does not play it.
+            return next(iter(paired), agent)
         fitting = [name for name, policy in spec.policies.items() if spaces and not misfits(spaces, policy)]
         if len(fitting) == 1:
             return fitting[0]

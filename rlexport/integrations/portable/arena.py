@@ -79,17 +79,45 @@ class Arena:
     def _grow(self, count: int) -> None:
         while len(self._envs) < count:
             _seed_globals(self._seed + len(self._envs))
-            try:
-                env = make_env(self._source, self._config, len(self._envs))
-            except Refusal:
-                raise
-            except (Exception, SystemExit) as error:
-                raise _failure("while it was made", error) from error
+            env = checked_env(self._source, self._config, len(self._envs))
+            if not self._envs:
+                _warn_of_learning_wrappers(env)
             if any(env is other for other in self._envs):
                 raise Refusal(
                     "bad-argument", "The callable gives the same environment each time. Set --envs 1."
                 )
             self._envs.append(env)
+
+
+def checked_env(source: Any, config: dict[str, Any], copy: int) -> Any:
+    """Make an environment. Whatever the user's code raises becomes a refusal with its traceback."""
+    try:
+        return make_env(source, config, copy)
+    except Refusal:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _failure("while it was made", error) from error
+
+
+def _warn_of_learning_wrappers(env: Any) -> None:
+    """Warn of each wrapper that keeps running statistics and has not been frozen."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        fields = getattr(env, "__dict__", {})
+        if any(map(_is_running_statistics, fields.values())) and fields.get("_update_running_mean", True):
+            logging.getLogger("rlexport").warning(
+                "The wrapper %s is still learning its running statistics. Those from training are in no "
+                "checkpoint, so the policy's inputs and the returns are not what they were. Put the saved "
+                "statistics back and freeze them, with `update_running_mean = False` for Gymnasium's wrappers.",
+                type(env).__name__,
+            )
+        env = fields.get("env", fields.get("par_env"))
+
+
+def _is_running_statistics(value: Any) -> bool:
+    """Whether it has the fields of the RunningMeanStd that Gym, Gymnasium and most copies of it share."""
+    return {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()
 
 
 def _seed_globals(seed: int) -> None:

@@ -3,13 +3,13 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlexport.formats.artifact import decode_tensors, read_bundle, read_file
 from rlexport.formats.errors import Error, brief, listing
+from rlexport.formats.paths import local_path
 from rlexport.formats.spaces import Array, Box
 from rlexport.formats.spec import TRAINING_FILE, WEIGHTS_FILE, Layer, PolicySpec, Source
 from rlexport.integrations.warm_starting.constants import Constants, read_constants
@@ -73,7 +73,7 @@ def unsupported(what: str) -> Error:
 
 
 def read_origin(artifact: str | os.PathLike[str], policy: str | None) -> Origin:
-    folder = Path(artifact)
+    folder = local_path(artifact, "A warm start")
     bundle = read_bundle(folder, policy)
     spec, source = bundle.policy, bundle.spec.source
     _require_supported(spec, source)

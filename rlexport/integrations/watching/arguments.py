@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlexport.formats.errors import Error, brief
+from rlexport.formats.errors import Error
+from rlexport.formats.paths import local_path
 from rlexport.integrations.evaluation.options import EPISODES, MAX_STEPS, Agents, Options
 from rlexport.integrations.portable.making import registered_creator
 from rlexport.integrations.watching.plan import POLL_SECONDS, Plan
@@ -94,6 +95,4 @@ def make_plan(
 
 
 def _local(path: StrPath) -> Path:
-    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
-        raise Error("bad-argument", f"Watching needs a local or mounted folder, not {brief(path, 200)}.")
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    return Path(os.path.abspath(local_path(path, "Watching")))

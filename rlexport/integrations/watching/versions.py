@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlexport.formats.artifact import Artifact, is_artifact, read_spec
 from rlexport.formats.errors import Error
-from rlexport.formats.spec import SPEC_FILE
+from rlexport.formats.spec import SPEC_FILE, network_id
 from rlexport.formats.staging import staged
 from rlexport.integrations.watching.ledger import Ledger
 from rlexport.server.folders import find_versions, read_pin, version_number
@@ -37,9 +37,9 @@ class Versions:
         return dict(self._written[version.name]["metrics"]) if self._is_ours(version.name) else {}
 
     def has_had(self, artifact: Artifact) -> bool:
-        return any(
-            entry["id"] == artifact.id and entry["state"] != "failed" for entry in self._written.values()
-        )
+        """A version of format 1 is recorded under the hash of its weights and graphs alone."""
+        ids = artifact.id, network_id(read_spec(artifact.path).files)
+        return any(entry["id"] in ids and entry["state"] != "failed" for entry in self._written.values())
 
     def publish(self, artifact: Artifact, metrics: dict[str, float]) -> Path:
         """A number is never used twice, so a client that names one always means the same artifact."""

@@ -1,4 +1,4 @@
-"""Filters that are kept by agent, while the map from agents to modules is only a pickled function."""
+"""Spaces and filters that are kept by agent, while the map from agents to modules is only a pickled function."""
 
 import dataclasses
 
@@ -10,6 +10,9 @@ from rlexport.exporter.describing.context import Hints
 from rlexport.exporter.describing.describe import describe
 from rlexport.exporter.reading.read import read_checkpoint
 from tests.cases import Case
+from tests.server.zoo import plain
+from tests.servers import serving
+from tests.untidy import UNTIDY
 
 TEAM = Case("2.35.0-ppo-torch-module-team-1")
 
@@ -53,3 +56,35 @@ def test_one_modules_folder_does_not_claim_every_agent():
 def test_an_unknown_agent_is_named(tmp_path):
     with pytest.raises(rlexport.Error, match="'middle'"):
         TEAM.convert(tmp_path / "model", agents={"middle": "left"})
+
+
+def served_agents(checkpoint, **hints):
+    policies = describe(checkpoint, Hints(**hints)).policies
+    settles = {item.settle for policy in policies.values() for item in policy.assumptions}
+    return {name: policy.agents for name, policy in policies.items()}, settles
+
+
+def test_without_filters_agents_are_paired_by_spaces_then_by_names():
+    league = read_checkpoint(UNTIDY / "random-opponent" / "checkpoint")
+    assert served_agents(league) == ({"main": (), "main_v1": ()}, set())
+    spaces, main = league.agent_spaces["x"], league.policies["main"]
+    league.agent_spaces = {"agent_0": spaces, "agent_1": spaces}
+    league.policies = {"shared": main}
+    assert served_agents(league, strict=True) == ({"shared": ("agent_0", "agent_1")}, set())
+    league.policies = {"p0": main, "p1": main}
+    by_name = {"p0": ("agent_0",), "p1": ("agent_1",)}
+    assert served_agents(league) == (by_name, {"--agent agent_0=p0 --agent agent_1=p1"})
+    assert served_agents(league, strict=True) == ({"p0": (), "p1": ()}, set())
+
+
+def test_an_integer_id_works_wherever_a_text_one_does(tmp_path):
+    case = Case("2.3.1-ppo-torch-multi-agent")
+    artifact = case.convert(tmp_path / "model", agents={0: "driver", 1: "signal"})
+    step = case.episodes("signal")[0][0]
+    assert rlexport.load(artifact, policy=1).name == rlexport.load(artifact, policy="1").name == "signal"
+    with serving(artifact.path) as server, rlexport.connect(server.url, policy=1) as remote:
+        case.assert_matches(remote, "signal")
+        body = {"observation": plain(step["obs"]), "state": None}
+        assert server.act(policy=1, **body) == server.act(policy="signal", **body)
+    with pytest.raises(rlexport.Error, match=r"no policy True.*the agents '0', '1'"):
+        rlexport.load(artifact, policy=True)

@@ -100,9 +100,9 @@ def test_the_policies_that_would_convert_are_named(tmp_path):
     case = Case("2.3.1-ppo-torch-multi-agent")
     checkpoint = shutil.copytree(case.checkpoint, tmp_path / "team")
     shutil.rmtree(checkpoint / "policies" / "signal")
-    write_policy(
-        checkpoint / "policies" / "signal", {**policy_state(case, "signal"), "weights": None}, "2.3.1"
-    )
+    state = policy_state(case, "signal")
+    state["policy_spec"]["config"]["model"]["custom_model"] = "mine"
+    write_policy(checkpoint / "policies" / "signal", state, "2.3.1")
     assert "The others convert: --policy driver" in str(refusal(checkpoint, tmp_path))
     case.assert_matches(
         rlexport.load(rlexport.convert(checkpoint, tmp_path / "model", policies="driver")), "driver"
@@ -115,6 +115,8 @@ def test_a_policy_folder_without_its_own_kind_of_filter(tmp_path):
     assert "observation_filter '<lambda>'" in str(refusal(checkpoint, tmp_path))
 
 
-@pytest.mark.parametrize("options", [{"policies": 5}, {"settings": {"ray_version": 1.10}}, {"agents": ["a"]}])
+@pytest.mark.parametrize(
+    "options", [{"policies": 1.5}, {"settings": {"ray_version": 1.10}}, {"agents": ["a"]}]
+)
 def test_an_argument_of_the_wrong_kind(tmp_path, options):
     assert refusal(edited(tmp_path), tmp_path, **options).code == "bad-argument"

@@ -103,9 +103,16 @@ def test_other_spaces_are_refused_by_name(space, words):
     assert caught.value.code == "unsupported"
 
 
-def test_a_users_class_called_box_is_no_box():
+def test_a_users_class_is_known_by_its_fields_and_not_by_its_name():
     with pytest.raises(Error, match=r"mine\.Box"):
-        read_space(Record("mine.Box", state=stored(gym.Box(0, 1)).state))
+        read_space(Record("mine.Box", state={"low": 0, "high": 1}))
+    for space in (
+        gym.Box(0, 1),
+        gym.Discrete(3, start=1),
+        gym.MultiDiscrete([2, 3]),
+        gym.Dict(a=gym.Discrete(2)),
+    ):
+        assert read_space(Record("mine.Padded", state=stored(space).state)) == read_space(stored(space))
 
 
 def test_cyclic_and_multiplying_spaces_are_refused():

@@ -1,12 +1,13 @@
 """Which agents a multi-agent RLModule serves. RLlib keeps that only as a pickled function."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rlexport.exporter.describing.context import Context
 from rlexport.exporter.describing.module_stack.connectors import module_input
 from rlexport.exporter.describing.notes import Notes
-from rlexport.formats.errors import Error, brief, listing
+from rlexport.formats.errors import Error, brief, listing, shell_word
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,45 @@ def roles(context: Context) -> list[Role]:
     )
     if len(agents) > 1 and (own_filters or not _interchangeable(context, agents)):
         return [Role(agent, agent, (agent,)) for agent in agents]
-    return [Role(policy_id, agents[0], tuple(agents) if stated or own_filters else ())]
+    serves = agents if stated or own_filters else _paired(context)
+    return [Role(policy_id, agents[0], tuple(serves))]
+
+
+def _paired(context: Context) -> list[str]:
+    """Return the agents that a module served, where it acts alike for any and they only name it to callers.
+
+    So nothing is refused here. Agents that neither their spaces nor their names pair stay unpaired, and under
+    `strict` so do those that only their names would.
+    """
+    checkpoint, policy_id = context.checkpoint, context.policy_id
+    names = [*checkpoint.policies, *checkpoint.unread_policies]
+    certain, by_name = [], {}
+    for agent in checkpoint.agent_spaces:
+        if agent in context.hints.agents or agent in names:
+            continue
+        fitting = [
+            name for name in names if name not in checkpoint.policies or _fits(_as(context, name), agent)
+        ]
+        if fitting == [policy_id]:
+            certain.append(agent)
+        elif len(fitting) > 1:
+            by_name[agent] = next((name for name in fitting if _named_alike(agent, name, fitting)), None)
+    # One name that matches may be chance, as the agent 1 and the snapshot main_v1 do.
+    if context.hints.strict or None in by_name.values() or policy_id not in by_name.values():
+        return certain
+    context.notes.assume(
+        "Nothing records which module served each agent, so they are paired by their names.",
+        _agent_options(by_name),
+    )
+    return certain + [agent for agent, name in by_name.items() if name == policy_id]
+
+
+def _as(context: Context, policy_id: str) -> Context:
+    return dataclasses.replace(context, policy_id=policy_id, stored=context.checkpoint.policies[policy_id])
+
+
+def _agent_options(policies: Mapping[str, object]) -> str:
+    return " ".join("--agent " + shell_word(f"{agent}={policy}") for agent, policy in policies.items())
 
 
 def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
@@ -52,11 +91,7 @@ def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
     fitting = [agent for agent in agents if _fits(context, agent)] or agents
     if not has_filters and _interchangeable(context, fitting):
         return fitting
-    rivals = [
-        dataclasses.replace(context, policy_id=name, stored=stored)
-        for name, stored in policies.items()
-        if name != policy_id
-    ]
+    rivals = [_as(context, name) for name in policies if name != policy_id]
     unread = context.checkpoint.unread_policies
     only_here = (
         [] if unread else [agent for agent in fitting if not any(_fits(rival, agent) for rival in rivals)]
@@ -76,7 +111,7 @@ def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
         )
     context.notes.assume(
         f"Nothing records which agents {brief(policy_id)} served. Their names suggest {listing(chosen)}.",
-        " ".join(f"--agent {agent}={policy_id}" for agent in chosen),
+        _agent_options(dict.fromkeys(chosen, policy_id)),
     )
     return chosen
 

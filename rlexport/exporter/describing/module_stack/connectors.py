@@ -15,6 +15,7 @@ from rlexport.exporter.reading.checkpoint import Connector
 from rlexport.formats.errors import Error, brief
 from rlexport.formats.spaces import Array, Box, Discrete, Space, leaves
 
+_FILTER_CLIP = 10  # MeanStdFilter's default.
 _COPIES_OBSERVATION = "AddObservationsFromEpisodesToBatch"
 # These move data about and change none of it. Actions are scaled in `scaling`.
 _PLUMBING = {
@@ -107,8 +108,15 @@ def _require_no_connectors(context: Context) -> None:
             "If you apply them to the observations yourself, say so with --set env_to_module_connector=null.",
         )
     if not settings.recorded:
+        space = context.stored.model_observation_space
+        clipped = isinstance(space, Box) and (space.low, space.high) == (-_FILTER_CLIP, _FILTER_CLIP)
+        evidence = (
+            f" But its observation space is {space}, which is what a MeanStdFilter gives, and then its actions "
+            "are wrong without that filter."
+        )
         context.notes.assume(
-            "A module saved alone records no connectors, so none are assumed: it gets observations unchanged.",
+            "A module saved alone records no connectors, so none are assumed: it gets observations unchanged."
+            f"{evidence if clipped else ''} If the run had any, convert the algorithm's whole checkpoint.",
             "--set env_to_module_connector=null",
         )
 

@@ -1,12 +1,18 @@
 """The settings that named weights show, for checkpoints that record no config."""
 
+import re
 from itertools import count, takewhile
 from typing import Any
 
 from rlexport.exporter.building.actions import ActionRule
 from rlexport.exporter.describing.algorithms import Family
-from rlexport.exporter.describing.weights import NamedWeights, kernel_name, tf_name
+from rlexport.exporter.describing.weights import NamedWeights, Weights, kernel_name, tf_name
 from rlexport.formats.spaces import Array, Box, Discrete, Space
+
+_BUILT_IN = re.compile(
+    r"(^|\.)(_hidden_layers|_logits|_convs|_value_branch|action_model|policy_model|advantage_module|lstm)\."
+    r"|/(fc_?\d+|fc_out|conv\d+|conv_out|value_out|actor_out|action_out|logits)(_\d+)?/"
+)
 
 
 class _Layers:
@@ -25,6 +31,24 @@ class _Layers:
 
     def has(self, torch: str, tensorflow: str) -> bool:
         return self.weights.has(torch, tensorflow, False)
+
+
+def has_rllib_names(tensors: dict[str, Array]) -> bool:
+    """Whether any tensor is named as those of a built-in ModelV2 are."""
+    return any(_BUILT_IN.search(str(name)) for name in tensors)
+
+
+def stored_convolutions(weights: Weights, prefix: str = "") -> list[tuple[int, int, int]]:
+    """Return the channels, kernel height and kernel width of a vision network's filters, where names show them."""
+    names = ((kernel_name(rf"{prefix}_convs\.{at}"), tf_name(f"conv{at + 1}", "kernel")) for at in count())
+    shapes = [*takewhile(lambda shape: len(shape) == 4, (weights.shape_of(*pair) or () for pair in names))]
+    last = weights.shape_of("$^", tf_name("conv_out", "kernel")) or ()
+    if len(last) == 4 and last[:2] != (1, 1):  # With no_final_linear, TensorFlow's last filter has this name.
+        shapes.append(last)
+    return [
+        (shape[0], shape[2], shape[3]) if weights.is_torch else (shape[3], shape[0], shape[1])
+        for shape in shapes
+    ]
 
 
 def infer_settings(tensors: dict[str, Array], is_torch: bool, family: Family, space: Space) -> dict[str, Any]:
@@ -76,7 +100,31 @@ def _model(tensors: dict[str, Array], is_torch: bool, prefix: str) -> dict[str, 
     }
     if is_torch:
         found["no_final_linear"] = not layers.has(prefix + r"(_logits|_logits_branch|logits_layer)\..*", "")
+    for option, part in (("fcnet_activation", "_hidden_layers"), ("conv_activation", "_convs")):
+        if layers.has(rf"{prefix}{part}\.0\._model\.\d\._beta", "$^"):  # The slope of RLlib's own Swish.
+            found[option] = "swish"
+    if filters := len(stored_convolutions(layers.weights, prefix)):
+        found["post_fcnet_hiddens"] = _after_convolutions(
+            layers, prefix, filters, found.get("no_final_linear")
+        )
     return found
+
+
+def _after_convolutions(
+    layers: _Layers, prefix: str, filters: int, no_final_linear: bool | None
+) -> list[int]:
+    """Return the widths of the hidden dense layers that follow a vision network's filters."""
+    if not layers.weights.is_torch:
+        post = layers.widths("$^{}", "post_fcnet_{}", first=1)
+        # With any such layers, conv_out is the first, and the last one gives the outputs.
+        return (
+            [*layers.shape("$^", "conv_out")[:1], *post[:-1]]
+            if post
+            else layers.widths("$^{}", "post_fcnet_{}")
+        )
+    first = filters if no_final_linear else filters + 1  # A Flatten lies between them otherwise.
+    shapes = (layers.shape(rf"{prefix}_convs\.{at}", "") for at in count(first))
+    return [shape[0] for shape in takewhile(bool, shapes)]
 
 
 def _lstm(layers: _Layers, space: Space) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from rlexport.exporter.describing.features import (
     observed,
 )
 from rlexport.exporter.describing.filters import apply_filter
-from rlexport.exporter.describing.settings import ABSENT, invalid
+from rlexport.exporter.describing.policy_stack.dict_order import in_slots
+from rlexport.exporter.describing.settings import ABSENT
 from rlexport.exporter.reading.checkpoint import Filter
 from rlexport.formats.errors import Error, brief
 from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete, Space
@@ -45,7 +46,7 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
     parts, stored_filter = observed(space), _filter(context)
     preprocesses = not wrapped and _preprocesses(context)
     if preprocesses:
-        parts = map_features(parts, lambda feature: _preprocess(context, feature))
+        parts = map_features(in_slots(context, space, parts), lambda feature: _preprocess(context, feature))
     if isinstance(parts, Feature) or not preprocesses:
         if stored_filter:
             parts = apply_filter(parts, stored_filter, context, training)
@@ -56,8 +57,8 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
 
     wide = stored_filter and any(member.node.dtype == "float64" for member in members(parts))
     dtype = context.settings.rule("flat_observation_dtype") if wide else "float32"
-    written, slots = _layout(context, parts)
-    whole = concat(flatten(cast(member.node, dtype)) for member in written)
+    slots = members(parts, sort=False)
+    whole = concat(flatten(cast(slot.node, dtype)) for slot in slots)
     if stored_filter:
         whole = members(apply_filter(numbers(whole), stored_filter, context, training))[0].node
     pieces = dict(zip(map(id, slots), _pieces(whole, slots), strict=True))
@@ -112,36 +113,6 @@ def _preprocess(context: Context, feature: Feature) -> Feature:
     return feature
 
 
-def _layout(context: Context, parts: Features) -> tuple[list[Feature], list[Feature]]:
-    """The members in the order in which RLlib wrote them, and the slots that it read back.
-
-    It sorts a plain dict's keys and keeps an OrderedDict's, and nothing records which the env returned.
-    """
-    own, ordered = members(parts, sort=False), members(parts)
-    if own == ordered:
-        return own, own
-    stated = context.settings.get("dict_order", None)
-    if stated not in (None, "sorted", "space"):
-        raise invalid("dict_order", stated, "sorted or space")
-    # Each slot checks the shape, so sorted keys that don't fit the slots would have raised.
-    fits = all(slot.node.shape == item.node.shape for slot, item in zip(own, ordered, strict=True))
-    if stated is None and fits:
-        context.notes.assume(
-            "The observation's keys are not sorted, and RLlib flattened them as the environment returned them. "
-            "A plain dict is assumed, which RLlib sorts. If it returned an OrderedDict, use dict_order=space.",
-            "--set dict_order=sorted",
-        )
-    elif stated is None and context.stored.observation_space is None:
-        context.notes.assume(
-            "The observation's keys are assumed to be given in the order that the environment's space had. "
-            "Gym sorts them unless the space was made from an OrderedDict: if it did, list them sorted.",
-            "--set dict_order=space",
-        )
-    if stated == "space" or (stated is None and not fits):
-        return own, own
-    return ordered, own if fits else ordered
-
-
 def _pieces(whole: Node, slots: list[Feature]) -> Iterator[Feature]:
     start = 0
     for slot in slots:
@@ -156,6 +127,12 @@ def _filter(context: Context) -> Filter | None:
             (item.filters[None] for item in stored.observation_connectors if None in item.filters), None
         )
     stated = ABSENT if stored.filter else context.settings.stated("observation_filter")
+    if stated is ABSENT and context.checkpoint.layout == "weights":
+        context.notes.assume(
+            "Bare weights hold no observation filter, so none is assumed. If the run had one, convert its "
+            "checkpoint.",
+            "--set observation_filter=NoFilter",
+        )
     if stated not in (ABSENT, None, "NoFilter"):
         raise Error(
             "unsupported",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from rlexport.exporter.building.layers import channels_last, conv, misfit, scalar
 from rlexport.exporter.building.nodes import Node, flatten
 from rlexport.exporter.describing.convolutions import ConvFilter, conv_filters
+from rlexport.exporter.describing.policy_stack.inference import stored_convolutions
 from rlexport.exporter.describing.policy_stack.model import Model, Output
 
 
@@ -12,7 +13,8 @@ def vision(model: Model, image: Node, outputs: int | None) -> Output:
     """`image` has its channels first. Without `outputs`, the result is the flat features."""
     weights, settings, is_torch = model.weights, model.context.settings, model.weights.is_torch
     stated = model.get("conv_filters", traceless=True)
-    filters = conv_filters(settings, f"{model.section}.conv_filters", stated, image.shape[1:])
+    stored = [] if settings.recorded else stored_convolutions(weights, model.prefix)
+    filters = conv_filters(settings, f"{model.section}.conv_filters", stated, image.shape[1:], stored)
     filters[-1] = replace(filters[-1], padded=False)
     always_relu = is_torch and not settings.rule("torch_vision_has_activation")
     function = "relu" if always_relu else model.activation("conv_activation")
