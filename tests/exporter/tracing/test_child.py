@@ -11,6 +11,8 @@ from tests.cases import CARTPOLE, Case, all_cases
 
 MASKED = Case("2.61.0-ppo-torch-action-mask")
 CLASSES = {
+    "1.0.1-ppo-torch-custom-dropout": "dropping",
+    "1.2.0-ppo-torch-custom-dropout": "dropping",
     "2.61.0-ppo-torch-action-mask": "MaskedModule",
     "2.61.0-ppo-torch-custom-gru": "ResidualGRUModule",
     "2.9.3-ppo-tf-custom-keras": "residual",
