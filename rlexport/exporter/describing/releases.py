@@ -54,6 +54,7 @@ RULES = {
     "flat_dqn_has_heads_first": Since({"0": False, "0.7.3": True, "0.7.4": False}),
     "simple_q_has_head": Since({"0": True, "0.8.5": False}),
     "torch_dqn_state_value_follows_options": Since({"0": False, "1.6": True}),
+    "torch_dqn_softmax_over_batch": Since({"0": "always", "1.0": "if dueling", "1.5": "never"}),
     "sac_actor": Since({"0": None, "0.8.3": "early layers", "0.8.5": "layers", "1.3": "model"}),
     "sac_actor_inherits_model": Since({"0": False, "2.4": True}),
     "ddpg_model_v2": Since({"0": False, "0.8.5": True}),

@@ -10,6 +10,7 @@ from rlexport.exporter.describing.policy_stack.exploration import adds_layer_nor
 from rlexport.exporter.describing.policy_stack.inputs import ModelInput
 from rlexport.exporter.describing.policy_stack.model import Model
 from rlexport.exporter.describing.q_values import GREEDY, action_count, q_network
+from rlexport.exporter.describing.settings import Settings
 from rlexport.exporter.describing.weights import Slot, kernel_name
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array, Space
@@ -34,6 +35,8 @@ def dqn(model: Model, inputs: ModelInput, space: Space) -> Network:
     settings, weights = model.context.settings, model.weights
     actions, hiddens, atoms = action_count(space), settings.sizes("hiddens"), settings.size("num_atoms")
     noisy, dueling = settings.flag("noisy"), settings.flag("dueling")
+    if weights.is_torch and atoms > 1:
+        _require_softmax_over_atoms(settings, dueling)
     if noisy:
         model.context.notes.deviate(
             "RLlib draws new noise for the noisy layers even with exploration off. Here it is zero."
@@ -63,6 +66,16 @@ def dqn(model: Model, inputs: ModelInput, space: Space) -> Network:
     weights.explain("$^", ".*", keep=True)  # The target network.
     low, high = (settings.number(key, traceless=atoms > 1) for key in ("v_min", "v_max"))
     return q_network(advantages, state_value, actions, (low, high, atoms))
+
+
+def _require_softmax_over_atoms(settings: Settings, dueling: bool) -> None:
+    over_batch = settings.rule("torch_dqn_softmax_over_batch")
+    if over_batch == "always" or (over_batch == "if dueling" and dueling):
+        raise Error(
+            "unsupported",
+            "This release's distributional DQN (num_atoms) in torch takes its softmax over the batch, not over "
+            "the atoms. For one observation it gives every action the same Q-value, whatever it has learned.",
+        )
 
 
 def _hidden_layers(model: Model, x: Node, side: str, widths: list[int], noisy: bool) -> Node:
