@@ -47,16 +47,20 @@ class Case:
         space = self.facts["spaces"][policy_id]["observation"]
         return [[{**step, "obs": typed(space, step["obs"])} for step in steps] for steps in recorded]
 
-    def convert(self, output, **options):
-        """Convert with what a user would have to supply."""
+    @property
+    def hints(self):
+        """What a user would have to supply."""
         hints = {"settings": self.facts.get("settings")}
         if not self.facts.get("spaces_in_checkpoint", True):
             hints["spaces"] = self.facts["spaces"]
         if "code" in self.facts:
             hints["code"] = self.folder / self.facts["code"]
+        return hints
+
+    def convert(self, output, **options):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "rlexport assumes|The settings")
-            return rlexport.convert(self.checkpoint, output, **{**hints, **options})
+            return rlexport.convert(self.checkpoint, output, **{**self.hints, **options})
 
     def assert_matches(self, policy, policy_id="default_policy"):
         for steps in self.episodes(policy_id):
