@@ -64,6 +64,7 @@ RULES = {
     "module_head_prefix": Since({"0": "post_fcnet", "2.38": "head_fcnet"}),
     "module_clips_log_std": Since({"0": False, "2.38": True}),
     "module_dueling_axis": Since({"0": "actions", "2.41": "atoms"}),
+    "module_has_multi_discrete_mode": Since({"0": False, "2.49": True}),
     "connectors_edit_episodes": Since({"0": False, "2.31": True}),
 }
 

@@ -7,7 +7,7 @@ from rlexport.exporter.describing.algorithms import FAMILIES
 from rlexport.exporter.describing.context import Context
 from rlexport.exporter.describing.settings import truth
 from rlexport.formats.errors import Error
-from rlexport.formats.spaces import Box, Space, leaves
+from rlexport.formats.spaces import Box, MultiDiscrete, Space, leaves
 from rlexport.formats.spec import Scaling
 
 _POLICY_CONNECTORS = {
@@ -17,6 +17,7 @@ _POLICY_CONNECTORS = {
 
 
 def with_scaling(context: Context, rule: ActionRule, space: Space) -> ActionRule:
+    _note_lost_entries(context, space)
     boxes = [leaf for _, leaf in leaves(space) if isinstance(leaf, Box)]
     if not boxes:
         return rule
@@ -26,6 +27,18 @@ def with_scaling(context: Context, rule: ActionRule, space: Space) -> ActionRule
             raise Error("unsupported", f"This Ray's normalize_actions sends NaN for the unbounded {space}.")
     shifts = all(box.is_float for box in boxes) or settings.rule("unsquash_shifts_integers")
     return dataclasses.replace(rule, scaling=scaling, shifts_integers=shifts)
+
+
+def _note_lost_entries(context: Context, space: Space) -> None:
+    if (
+        context.checkpoint.layout == "rlmodule"
+        and any(isinstance(leaf, MultiDiscrete) for _, leaf in leaves(space))
+        and not context.settings.rule("module_has_multi_discrete_mode")
+    ):
+        context.notes.deviate(
+            "With exploration off, this RLlib fails on a MultiDiscrete action or sends only its first entry. "
+            "Here the action has every entry, each the likeliest."
+        )
 
 
 def _scaling(context: Context, space: Space) -> Scaling:

@@ -86,3 +86,11 @@ def test_the_atari_wrappers_are_those_that_rllib_used(case):
     used = [name for name in case.facts["wrappers"] if name not in ("MonitorEnv", "FrameStackTrajectoryView")]
     assert [wrapper.name for wrapper in policy.env_wrappers] == [name.removesuffix("Env") for name in used]
     assert policy.observation_space.shape == case.episodes()[0][0]["obs"].shape
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in all_cases() if "-module-switches-" in case.name], ids=lambda case: case.name
+)
+def test_a_transposed_multi_discrete_action_is_a_deviation(case):
+    (policy,) = described(case).policies.values()
+    assert bool(policy.deviations) == ("transposed back" in case.facts.get("note", ""))
