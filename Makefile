@@ -24,6 +24,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Trains the cases in CASES again, by default all fixtures. See tests/fixtures/make/README.md.
+.PHONY: corpus
+corpus: $(VENV)/.dev
+	$(BIN)/python -m tests.fixtures.make.corpus $(if $(ENVIRONMENTS),--environments "$(ENVIRONMENTS)") $(CASES)
+
 # Needs wrk.
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.serving
