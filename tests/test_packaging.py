@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -13,9 +12,9 @@ import pytest
 
 import rlexport
 from tests.cases import CARTPOLE, Case, run_cli
+from tests.pythons import installed_python
 
 ROOT = Path(__file__).parents[1]
-PYENV = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,7 @@ def test_the_wheel_holds_one_typed_package(wheel):
 @pytest.mark.skipif(os.name == "nt", reason="The paths are a Unix environment's.")
 @pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
 def test_both_installs_convert_and_serve(wheel, version, tmp_path):
-    python = next(PYENV.glob(f"versions/{version}.*/bin/python"), None) or shutil.which(f"python{version}")
+    python = installed_python(version)
     if not python:
         pytest.skip(f"Python {version} is not installed.")
     subprocess.run([python, "-m", "venv", tmp_path / "env"], check=True)
