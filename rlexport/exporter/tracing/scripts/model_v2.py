@@ -32,6 +32,8 @@ def build(request: Request, module: ModuleType) -> Subject:
     from ray.rllib.models import ModelCatalog
 
     config, framework = _config(request, module), request["framework"]
+    if framework != "torch":
+        _keep_variables_hashable()
     spaces = _observation_space(request, config["model"]), to_gym(request["action_space"])
     distribution = None
     if request["family"] in _HEADS:
@@ -58,6 +60,18 @@ def build(request: Request, module: ModuleType) -> Subject:
 
     value = (lambda _: model.value_function()) if request["family"] == "actor-critic" else None
     return Subject(model, step, value, list(model.get_initial_state()))
+
+
+def _keep_variables_hashable() -> None:
+    """Turn tensor equality off before Ray 1.13, whose catalog puts variables in a set.
+
+    RLlib does so itself only where it is the first to import TensorFlow.
+    """
+    import ray
+    import tensorflow as tf
+
+    if tuple(int(part) for part in ray.__version__.split(".")[:2]) < (1, 13):
+        tf.compat.v1.disable_tensor_equality()
 
 
 def _config(request: Request, module: ModuleType) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from .user_code import descends_from, find_class
 
 # The only names that are imported on a checkpoint's word.
 _STOCK = re.compile(r"(ray\.rllib\.algorithms\.\w+(?:\.torch)?\.\w+_(?:module|catalog))\.(\w+)")
+_LOG_STD_LIMIT = "log_std_clip_param_const"
 _DISTRIBUTIONS = {
     **dict.fromkeys(("TorchCategorical", "TorchMultiCategorical", "TorchDiagGaussian"), "gaussian"),
     "TorchSquashedGaussian": "squashed-gaussian",
@@ -28,11 +29,7 @@ _DISTRIBUTIONS = {
 def build(request: Request, module: ModuleType) -> Subject:
     import torch
 
-    model = _construct(request, module, inference_only=False)
-    if set(model.state_dict()) - set(request["weights"]):  # An EnvRunner's copy was saved.
-        model = _construct(request, module, inference_only=True)
-    elif set(request["weights"]) - set(model.state_dict()) and hasattr(model, "make_target_networks"):
-        model.make_target_networks()  # As a Learner does.
+    model = _closest_build(request, module)
     initial_state = model.get_initial_state()
     facts: dict[str, Any] = {}
 
@@ -76,6 +73,19 @@ def build(request: Request, module: ModuleType) -> Subject:
     return Subject(model, step, value if request["family"] == "actor-critic" else None, initial_state, facts)
 
 
+def _closest_build(request: Request, module: ModuleType) -> Any:
+    """The build whose tensors' names differ least from the stored ones, so that a misfit names the real gap."""
+    stored = set(request["weights"])
+    builds = [_construct(request, module, inference_only=False)]
+    own = set(builds[0].state_dict())
+    if own - stored:  # An EnvRunner's copy may have been saved.
+        builds.append(_construct(request, module, inference_only=True))
+    if stored - own and hasattr(builds[0], "make_target_networks"):  # Or a Learner's.
+        builds.append(_construct(request, module, inference_only=False))
+        builds[-1].make_target_networks()
+    return min(builds, key=lambda model: len(stored ^ set(model.state_dict())))
+
+
 def _construct(request: Request, module: ModuleType, inference_only: bool) -> Any:
     from ray.rllib.core.rl_module import rl_module
 
@@ -96,7 +106,18 @@ def _construct(request: Request, module: ModuleType, inference_only: bool) -> An
         options["inference_only"] = inference_only
     elif inference_only:
         options["model_config_dict"]["_inference_only"] = True
-    return spec_class(**options).build()
+    model = spec_class(**options).build()
+    if not any(name.endswith(_LOG_STD_LIMIT) for name in request["weights"]):
+        _remove_log_std_limits(model)
+    return model
+
+
+def _remove_log_std_limits(model: Any) -> None:
+    """Make RLlib's heads as they were before Ray 2.38, which brought both the clipping and its stored limit."""
+    for part in model.modules():
+        if hasattr(part, _LOG_STD_LIMIT):
+            delattr(part, _LOG_STD_LIMIT)
+            part.clip_log_std = False
 
 
 def _class(request: Request, module: ModuleType, base: str, recorded: str) -> Any:
