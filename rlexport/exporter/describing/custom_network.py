@@ -15,9 +15,10 @@ from rlexport.exporter.describing.custom_config import custom_classes, model_con
 from rlexport.exporter.describing.custom_parts import custom_parts
 from rlexport.exporter.describing.features import Feature, Features, members
 from rlexport.exporter.describing.policy_stack.continuous_control import sac_rule
+from rlexport.exporter.describing.policy_stack.exploration import exploration_tensors
 from rlexport.exporter.describing.policy_stack.inputs import ModelInput
 from rlexport.exporter.describing.policy_stack.lstm import previous_actions
-from rlexport.exporter.describing.q_values import GREEDY
+from rlexport.exporter.describing.q_values import GREEDY, action_count
 from rlexport.exporter.describing.releases import parse_version
 from rlexport.exporter.reading.records import class_name
 from rlexport.exporter.tracing.scripts import nests
@@ -46,8 +47,11 @@ def custom_network(
     stored, settings, space = context.stored, context.settings, spaces[1]
     family = FAMILIES[settings.algorithm]
     _require_traceable(context, framework)
-    rule = GREEDY if family in ("dqn", "simple-q") else ActionRule()
-    if family == "sac":
+    rule = ActionRule()
+    if family in ("dqn", "simple-q"):
+        action_count(space)  # Refuses other spaces, for which Q-values would pass as the action itself.
+        rule = GREEDY
+    elif family == "sac":
         squashed = _MODULE_RULES["squashed-gaussian"] if isinstance(space, Box) else rule
         rule = squashed if stored.module_class else sac_rule(settings, space)
     config = model_config(context)
@@ -74,7 +78,7 @@ def custom_network(
         "family": family,
         "policy_id": context.policy_id,
         "weights": stored.weights,
-        "has_targets": family in ("dqn", "simple-q", "sac") or settings.algorithm == "APPO",
+        "spare": _spare_tensors(context, framework),
         "has_one_model": _has_one_model(context),
         "config": config,
         "custom": custom,
@@ -114,6 +118,16 @@ def _require_traceable(context: Context, framework: str) -> None:
         if applies:
             names = listing(name for _, name in custom_parts(context))
             raise Error("unsupported", f"A custom model ({names or '--code'}) {what} is not supported.")
+
+
+def _spare_tensors(context: Context, framework: str) -> str:
+    """A pattern for the stored tensors that the model need not have: a target's, and the exploration's."""
+    torch, tensorflow = exploration_tensors(context)
+    if framework == "torch":
+        return torch
+    algorithm = context.settings.algorithm
+    has_targets = FAMILIES[algorithm] in ("dqn", "simple-q", "sac") or algorithm == "APPO"
+    return ".*" if has_targets else tensorflow
 
 
 def _has_one_model(context: Context) -> bool:

@@ -17,6 +17,12 @@ MODELS = Path(__file__).with_name("models")
 LSTM = {"use_lstm": True, "lstm_cell_size": 6, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
 FILTERED = {"observation_filter": "MeanStdFilter"}
 SAC_ACTOR = {"policy_model": {"custom_model": "trunk"}, "policy_model_config": {"custom_model": "trunk"}}
+SMALL = {"fcnet_hiddens": [7]}
+SAMPLING = {"sub_exploration": {"type": "StochasticSampling"}}
+CURIOUS = {
+    "exploration_config": {"type": "Curiosity", "feature_dim": 4, "feature_net_config": SMALL, **SAMPLING}
+}
+RE3 = {"exploration_config": {"type": "RE3", "embeds_dim": 4, "encoder_net_config": SMALL, **SAMPLING}}
 # By framework-algorithm-theme: observations, actions, model config, other config.
 CASES = {
     "torch-PPO-mask": ("masked", "Discrete", {"custom_model": "maskedwithcentralcritic"}, {}),
@@ -29,14 +35,18 @@ CASES = {
         {"custom_model": "trunk", "custom_action_dist": "softened", **LSTM},
         {},
     ),
+    "torch-PPO-curiosity": ("masked", "Discrete", {"custom_model": "maskedwithcentralcritic"}, CURIOUS),
     "torch-DQN-trunk": ("Discrete", "Discrete", {"custom_model": "trunk"}, {"hiddens": [9], "num_atoms": 3}),
     "torch-SAC-trunk": ("vector", "bounded Box", {}, SAC_ACTOR),
     "tf-PPO-mask": ("masked", "Discrete", {"custom_model": "masked"}, {}),
     "tf-PPO-lstm": ("vector", "bounded Box", {"custom_model": "lstm"}, FILTERED),
     "tf-PPO-wrapped": ("vector", "Discrete", {"custom_model": "trunk", **LSTM}, {}),
+    "tf-PPO-curiosity": ("masked", "Discrete", {"custom_model": "masked"}, CURIOUS),
+    "tf-PPO-re3": ("masked", "Discrete", {"custom_model": "masked"}, RE3),
     "tf-DQN-trunk": ("vector", "Discrete", {"custom_model": "trunk"}, {"hiddens": [9]}),
     "tf-SAC-trunk": ("vector", "bounded Box", {}, SAC_ACTOR),
     "tf2-PPO-lstm": ("vector", "Discrete", {"custom_model": "lstm"}, {}),
+    "tf2-PPO-curiosity": ("masked", "Discrete", {"custom_model": "masked"}, CURIOUS),
     "module-PPO-DoublingCatalog": ("vector", "sorted Dict", {"use_lstm": True, "lstm_cell_size": 6}, {}),
     "module-PPO-ActionMaskingTorchRLModule": ("masked module", "Discrete", {}, {}),
     "module-DQN-DoublingQCatalog": ("vector", "Discrete", {}, {}),

@@ -108,3 +108,11 @@ def test_code_for_a_built_in_policy_is_not_run(tmp_path):
     (tmp_path / "model.py").write_text("raise SystemExit")
     with pytest.warns(UserWarning, match="no effect"):
         rlexport.convert(Case(CARTPOLE).checkpoint, tmp_path / "out", code=tmp_path / "model.py")
+
+
+def test_q_values_are_never_sent_as_a_box_action(tmp_path):
+    (tmp_path / "model.py").write_text("")
+    with pytest.raises(rlexport.Error, match="needs a Discrete action space"):
+        Case("1.4.1-ppo-torch-bare").convert(
+            tmp_path / "out", code=tmp_path / "model.py", settings={"algorithm": "DQN"}
+        )

@@ -17,7 +17,9 @@ TRAINED = [
     "torch-PPO-cnn",
     "torch-PPO-gru",
     "torch-PPO-distribution",
+    "torch-PPO-curiosity",
     "tf-PPO-lstm",
+    "tf-PPO-curiosity",
     "module-PPO-DoublingCatalog",
     "module-PPO-ActionMaskingTorchRLModule",
     "module-DQN-DoublingQCatalog",
@@ -56,6 +58,14 @@ def test_newly_trained(name, trained, tmp_path):
     if name == "torch-PPO-distribution":
         with pytest.raises(rlexport.Error, match="custom"):
             policy.episode(explore=True)
+
+
+def test_re3_excuses_no_tensor(trained, tmp_path):
+    """Only the config tells Curiosity's TensorFlow tensors from a part of the model that the code lacks."""
+    with pytest.raises(rlexport.Error, match="the model lacks"):
+        Case(str(trained / "tf-PPO-curiosity")).convert(
+            tmp_path / "out", settings={"exploration_config.type": "RE3"}
+        )
 
 
 def test_another_ray_is_an_assumption(tmp_path):

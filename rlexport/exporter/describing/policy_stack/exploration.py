@@ -1,7 +1,6 @@
 """What an exploration strategy adds to a policy's weights."""
 
 from rlexport.exporter.describing.context import Context
-from rlexport.exporter.describing.weights import Weights
 from rlexport.exporter.reading.records import class_name
 from rlexport.formats.errors import Error
 
@@ -25,5 +24,10 @@ def adds_layer_norm(context: Context) -> bool:
     return exploration(context) == "ParameterNoise"
 
 
-def explain_exploration(context: Context, weights: Weights) -> None:
-    weights.explain(r"_curiosity_\w+\..*", ".*" if exploration(context) in ("Curiosity", "RE3") else "$^")
+def exploration_tensors(context: Context) -> tuple[str, str]:
+    """The torch and TensorFlow names that the strategy's own networks may have among the model's weights.
+
+    Only Curiosity adds any: RE3 keeps its encoder outside the model. TensorFlow's names can't be told from a
+    model's, so there only the config shows that there are some.
+    """
+    return r"_curiosity_\w+\..*", ".*" if exploration(context) == "Curiosity" else "$^"

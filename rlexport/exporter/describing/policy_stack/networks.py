@@ -9,8 +9,8 @@ from rlexport.exporter.building.actions import ActionRule
 from rlexport.exporter.describing.algorithms import FAMILIES, Family
 from rlexport.exporter.describing.context import Context, Network
 from rlexport.exporter.describing.policy_stack.catalog import build_model
-from rlexport.exporter.describing.policy_stack.continuous_control import ddpg, sac
-from rlexport.exporter.describing.policy_stack.exploration import explain_exploration
+from rlexport.exporter.describing.policy_stack.continuous_control import crr, ddpg, sac
+from rlexport.exporter.describing.policy_stack.exploration import exploration_tensors
 from rlexport.exporter.describing.policy_stack.inputs import ModelInput
 from rlexport.exporter.describing.policy_stack.model import Model
 from rlexport.exporter.describing.policy_stack.q_learning import dqn, simple_q
@@ -72,5 +72,5 @@ def policy_network(context: Context, weights: Weights, inputs: ModelInput, space
     network = _NETWORKS[FAMILIES[algorithm]](Model(context, weights), inputs, space)
     # Value layers that nothing reads: under a wrapper, in a member's network, or in an algorithm with no value.
     weights.explain(r"(.*\.)?(_value_branch(_separate)?|value_layer)\..*", "$^")
-    explain_exploration(context, weights)
+    weights.explain(*exploration_tensors(context))
     return network

@@ -13,8 +13,8 @@ _OPTIMIZER = re.compile(r".*/(Adam|RMSProp|Momentum)(_\d+)?")
 
 
 def match(candidates: list[list[Any]], request: Request, scope: str) -> _Pairs:
-    """Pair the first list of variables that fits. Arrays may be left over only from a target network."""
-    weights, has_targets = request["weights"], request["has_targets"]
+    """Pair the first list of variables that fits. Only spare arrays may be left over."""
+    weights, spare = request["weights"], re.compile(request["spare"])
     problems: list[str] = []
     for variables in candidates:
         for pairing in (_by_position,) if isinstance(weights, list) else (_by_name, _by_rank):
@@ -27,7 +27,11 @@ def match(candidates: list[list[Any]], request: Request, scope: str) -> _Pairs:
                 if array is not None and array.shape != tuple(variable.shape)
             ]
             # Single numbers are the algorithm's coefficients and counters.
-            found += [f"the model lacks {name!r}" for name, array in left if array.ndim and not has_targets]
+            found += [
+                f"the model lacks {name!r}"
+                for name, array in left
+                if array.ndim and not spare.fullmatch(name)
+            ]
             if not found:
                 return [(variable, array) for _, variable, array in pairs]
             problems = found if not problems or len(found) < len(problems) else problems

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import re
 from typing import Any, Callable
 
 import numpy as np
@@ -23,7 +24,7 @@ class TorchModel:
         torch.manual_seed(seed)
         torch.set_num_threads(1)
         self.subject, self._request = build(), request
-        _load(self.subject.model, request["weights"])
+        _load(self.subject.model, request["weights"], request["spare"])
         self.subject.model.eval()
 
     def prepare(self, inputs: nests.Flat) -> None:
@@ -71,8 +72,9 @@ def _tensors(inputs: nests.Flat) -> nests.Flat:
     return {path: torch.from_numpy(array.copy()) for path, array in inputs.items()}
 
 
-def _load(model: Any, weights: dict[str, Any]) -> None:
+def _load(model: Any, stored: dict[str, Any], spare: str) -> None:
     own = model.state_dict()
+    weights = {name: array for name, array in stored.items() if name in own or not re.fullmatch(spare, name)}
     problems = [f"the checkpoint lacks {name!r}" for name in own if name not in weights]
     problems += [f"the model lacks {name!r}" for name in weights if name not in own]
     for name, array in weights.items():
