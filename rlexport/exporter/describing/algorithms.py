@@ -6,10 +6,22 @@ from typing import Literal
 import numpy as np
 
 from rlexport.exporter.describing.context import Context
+from rlexport.exporter.describing.policy_stack.maddpg_layout import maddpg_layouts
 from rlexport.exporter.describing.settings import ABSENT
 from rlexport.formats.errors import Error, brief
 
-Family = Literal["actor-critic", "policy-gradient", "dqn", "simple-q", "sac", "ddpg", "evolution", "dreamer"]
+Family = Literal[
+    "actor-critic",
+    "policy-gradient",
+    "dqn",
+    "simple-q",
+    "sac",
+    "ddpg",
+    "crr",
+    "maddpg",
+    "evolution",
+    "dreamer",
+]
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("PPO", "DDPPO", "APPO", "IMPALA", "A2C", "A3C", "MARWIL", "BC"), "actor-critic"),
     "PG": "policy-gradient",
@@ -17,12 +29,14 @@ FAMILIES: dict[str, Family] = {
     "SimpleQ": "simple-q",
     **dict.fromkeys(("SAC", "CQL", "TQC", "IQL"), "sac"),
     **dict.fromkeys(("DDPG", "TD3", "APEX_DDPG"), "ddpg"),
+    "CRR": "crr",
+    "MADDPG": "maddpg",
     **dict.fromkeys(("ES", "ARS"), "evolution"),
     "DreamerV3": "dreamer",
 }
 _REFUSED = (
-    "MADDPG", "QMIX", "APEX_QMIX", "MAML", "MBMPO", "Dreamer", "AlphaZero", "LeelaChessZero", "AlphaStar", "SlateQ",
-    "RNNSAC", "CRR", "DT", "BanditLinTS", "BanditLinUCB", "Bandit", "LinTS", "LinUCB", "Random",
+    "QMIX", "APEX_QMIX", "MAML", "MBMPO", "Dreamer", "AlphaZero", "LeelaChessZero", "AlphaStar", "SlateQ",
+    "RNNSAC", "DT", "BanditLinTS", "BanditLinUCB", "Bandit", "LinTS", "LinUCB", "Random",
 )  # fmt: skip
 _BY_KEY = {name.upper().replace("_", ""): name for name in (*FAMILIES, *_REFUSED)} | {
     "VTRACE": "IMPALA",
@@ -40,6 +54,8 @@ _BY_CONFIG = {
     "episodes_per_batch": "ES",
     "min_q_weight": "CQL",
     "target_entropy": "SAC",
+    "use_local_critic": "MADDPG",
+    "advantage_type": "CRR",
     "actor_hiddens": "DDPG",
     "burn_in": "R2D2",
     "num_atoms": "DQN",
@@ -52,8 +68,20 @@ _BY_CONFIG = {
 }
 _BY_TENSOR = {
     r"log_alpha": "SAC",
+    r"^actor_model\.actor_out\.": "CRR",
     r"actor_out|^policy_model\.|/target_policy/": "DDPG",
     r"advantage_module|value_module|/hidden_0/|action_value": "DQN",
+}
+# Keys of the training statistics that Ray 0.8 to 2.0 save, first match first. SAC and DDPG report mean_q as
+# DQN does. All three update a target network, and so do APEX, APPO and SimpleQ, which save no mean_q.
+_BY_STATISTICS = {
+    ("alpha_value",): "SAC",
+    ("mean_q", "critic_loss"): "DDPG",
+    ("mean_q",): "DQN",
+    ("num_target_updates", "num_weight_syncs"): "APEX",
+    ("num_target_updates", "num_weight_broadcasts"): "APPO",
+    ("num_target_updates", "learner"): "SimpleQ",
+    ("num_target_updates",): "APPO",  # Its learner thread's statistics are not saved.
 }
 
 
@@ -104,14 +132,26 @@ def _guess(context: Context) -> str:
     )
     algorithm = next(by_tensor, None)
     if not algorithm:
-        has_target = any(re.search(r"/(fc_out|conv_out|values)_1/", name) for name in names)
-        algorithm = "PG" if stored.config_kind == "merged" else "APPO" if has_target else "PPO"
+        algorithm = _likeliest(context, names)
         context.notes.assume(
             f"Nothing records the algorithm. The weights are assumed to be {algorithm}'s, or those of one that "
             "acts alike.",
             f"--set algorithm={algorithm}",
         )
     return algorithm
+
+
+def _likeliest(context: Context, names: list[str]) -> str:
+    """The best guess where neither the config nor the tensors' names settle it."""
+    if maddpg_layouts(context.stored.weights):
+        return "MADDPG"
+    for keys, algorithm in _BY_STATISTICS.items():
+        if context.checkpoint.state_keys.issuperset(keys):
+            return algorithm
+    if context.stored.config_kind == "merged":
+        return "PG"
+    has_target = any(re.search(r"/(fc_out|conv_out|values)_1/", name) for name in names)
+    return "APPO" if has_target else "PPO"
 
 
 def _supported(name: str) -> str:

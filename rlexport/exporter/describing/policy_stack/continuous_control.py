@@ -1,6 +1,7 @@
-"""SAC, CQL, DDPG and TD3, of which only the actor acts."""
+"""SAC, CQL, DDPG, TD3 and CRR, of which only the actor acts."""
 
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -13,12 +14,15 @@ from rlexport.exporter.describing.policy_stack.catalog import build_model
 from rlexport.exporter.describing.policy_stack.exploration import adds_layer_norm
 from rlexport.exporter.describing.policy_stack.inputs import ModelInput
 from rlexport.exporter.describing.policy_stack.model import Model
+from rlexport.exporter.describing.q_values import GREEDY
 from rlexport.exporter.describing.releases import DEFAULTS, SAC_ACTOR_DEFAULTS
 from rlexport.exporter.describing.settings import Settings
 from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Box, Discrete, Space
 
 _PREPROCESSOR_WIDTH = 256
+_CRR_HIDDENS = [256, 256]
+_CRR_TEMPERATURE = "categorical_distribution_temperature"
 
 
 def sac_rule(settings: Settings, space: Space) -> ActionRule:
@@ -65,7 +69,7 @@ def _layered_sac_actor(model: Model, inputs: ModelInput, space: Space, outputs: 
         ).result
     else:
         x = (
-            _flat(inputs)
+            flat_input(inputs)
             if early
             else build_model(model.forcing(fcnet_hiddens=[]), inputs, space, None).result
         )
@@ -81,11 +85,11 @@ def _layered_sac_actor(model: Model, inputs: ModelInput, space: Space, outputs: 
 
 def ddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
     context, settings, weights = model.context, model.context.settings, model.weights
-    if not (isinstance(space, Box) and space.is_float and len(space.shape) == 1):
+    if not is_vector(space):
         raise Error("mismatch", f"DDPG needs a flat Box action space, not {space}. Check --spaces or --env.")
     legacy = not settings.rule("ddpg_model_v2")
     if not settings.flag("use_state_preprocessor"):
-        x = _flat(inputs)
+        x = flat_input(inputs)
     elif legacy:
         raise Error("unsupported", "DDPG's use_state_preprocessor is supported from Ray 0.8.5 on.")
     else:
@@ -118,6 +122,34 @@ def ddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
     return Network(x, rule=ActionRule("deterministic"))
 
 
+def crr(model: Model, inputs: ModelInput, space: Space) -> Network:
+    """Dense layers on the flat observation, whatever the model config says, and RLlib's usual distribution."""
+    context, settings = model.context, model.context.settings
+    if not (isinstance(space, Discrete) or is_vector(space)):
+        raise Error(
+            "mismatch",
+            f"CRR needs a Discrete or a flat Box action space, not {space}. Check --spaces or --env.",
+        )
+    for wrapper in ("use_lstm", "use_attention"):
+        if model.flag(wrapper):
+            raise Error("unsupported", f"CRR with model.{wrapper} is not supported: RLlib gives it no state.")
+    x, widths = flat_input(inputs), settings.sizes("actor_hiddens", _CRR_HIDDENS)
+    for at, width in enumerate(widths):
+        names = f"actor.head.{at}", rf"actor_model\.actor_hidden_{at}", "$^"
+        x = model.dense(x, *names, width, context.activation("actor_hidden_activation", "relu"))
+    x = model.dense(
+        x, f"actor.head.{len(widths)}", r"actor_model\.actor_out", "$^", ActionRule().width(space)
+    )
+    model.weights.explain(r"(twin_)?q_model\..*", "$^", keep=True)
+    # A temperature leaves the likeliest action alone. It changes the samples, so the artifact then draws none.
+    is_tempered = isinstance(space, Discrete) and settings.number(_CRR_TEMPERATURE, 1.0) != 1
+    return Network(x, rule=GREEDY if is_tempered else ActionRule())
+
+
+def is_vector(space: Space) -> TypeGuard[Box]:
+    return isinstance(space, Box) and space.is_float and len(space.shape) == 1
+
+
 def _activation(model: Model, key: str, fallback: str) -> str:
     """Under TensorFlow these actors look the name up in tf.nn, and fall back in silence where it is not there."""
     value = model.context.settings.get(key, "relu", traceless=True)
@@ -126,7 +158,7 @@ def _activation(model: Model, key: str, fallback: str) -> str:
     return activation(key, value)
 
 
-def _flat(inputs: ModelInput) -> Node:
+def flat_input(inputs: ModelInput) -> Node:
     if inputs.whole is None:
         raise Error("unsupported", f"This algorithm can't take {inputs.space} with the preprocessor off.")
     return flatten(cast(inputs.whole))

@@ -12,6 +12,7 @@ from rlexport.exporter.describing.policy_stack.catalog import build_model
 from rlexport.exporter.describing.policy_stack.continuous_control import crr, ddpg, sac
 from rlexport.exporter.describing.policy_stack.exploration import exploration_tensors
 from rlexport.exporter.describing.policy_stack.inputs import ModelInput
+from rlexport.exporter.describing.policy_stack.maddpg import maddpg
 from rlexport.exporter.describing.policy_stack.model import Model
 from rlexport.exporter.describing.policy_stack.q_learning import dqn, simple_q
 from rlexport.exporter.describing.weights import Weights
@@ -57,6 +58,8 @@ _NETWORKS: dict[Family, Callable[[Model, ModelInput, Space], Network]] = {
     "simple-q": simple_q,
     "sac": sac,
     "ddpg": ddpg,
+    "crr": crr,
+    "maddpg": maddpg,
     "evolution": _evolution,
 }
 
