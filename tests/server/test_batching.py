@@ -64,6 +64,8 @@ def test_what_the_network_fails_on_fails_alone(cartpole, caplog):
     def fragile(run, graph, inputs):
         if (inputs[0] == 7).any():
             raise RuntimeError("in /srv/secret/model.onnx")
+        if graph != "act":
+            return run(graph, inputs)
         action, logits = run(graph, inputs)
         logits[inputs[0][:, 0] == 8] = np.nan
         logits[inputs[0][:, 0] == 9, 0] = -np.inf

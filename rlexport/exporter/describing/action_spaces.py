@@ -3,11 +3,13 @@
 from rlexport.exporter.building.actions import ActionRule
 from rlexport.exporter.describing.settings import Settings
 from rlexport.formats.errors import Error
-from rlexport.formats.spaces import Box, Dict, Leaf, Space, Tuple, leaves
+from rlexport.formats.spaces import Box, Dict, Discrete, Leaf, Space, Tuple, leaves
 
 
 def acted_space(space: Space, settings: Settings) -> Space:
     """The space of the actions that RLlib really sent."""
+    if isinstance(space, Discrete) and settings.algorithm == "MADDPG":
+        return Box((space.n,), "float32", 0, 1)
     if isinstance(space, Dict):
         acted = Dict({key: acted_space(item, settings) for key, item in space.spaces.items()})
         _require_right_keys(acted, settings)

@@ -29,7 +29,7 @@ from rlexport.exporter.describing.settings import Settings
 from rlexport.exporter.describing.weights import NamedWeights, Weights
 from rlexport.exporter.reading.checkpoint import Checkpoint
 from rlexport.formats.errors import Error, listing
-from rlexport.formats.spaces import Array
+from rlexport.formats.spaces import Array, Discrete
 from rlexport.formats.spec import Wrapper
 
 
@@ -101,7 +101,7 @@ def framework(context: Context) -> str:
     if isinstance(weights, dict):
         return "tf" if any("/" in str(name) for name in weights) else "torch"
     if isinstance(weights, list):
-        return "tf2"
+        return "tf" if context.settings.algorithm == "MADDPG" else "tf2"
     if context.settings.get("use_pytorch", None) is True:
         return "torch"
     if stated is None and FAMILIES[context.settings.algorithm] == "evolution":
@@ -139,7 +139,10 @@ def _describe(context: Context, role: Role, spaces: SpacePair) -> PolicyDescript
         network = custom_network(context, framework(context), features, inputs, acted, bool(wrappers))
     else:
         network = _with_weights(context, build, training)
-    rule = with_scaling(context, network.rule, action_space)
+    # RLlib scales by the environment's space, so not the vector that MADDPG sends for a Discrete one.
+    rule = (
+        network.rule if isinstance(spaces[1], Discrete) else with_scaling(context, network.rule, action_space)
+    )
     if rule.distribution != "deterministic" and not context.settings.rule("can_stop_exploring"):
         context.notes.deviate(
             "This Ray always samples its actions. Here, unless you explore, it is the likeliest."

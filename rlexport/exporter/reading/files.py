@@ -110,13 +110,19 @@ def load_json(file: Path) -> dict[str, Any]:
         return stored
 
 
-def load_by_suffix(file: Path) -> dict[Any, Any]:
-    return load_json(file) if file.suffix == ".json" else load_dict(file)
+def is_damaged(file: Path) -> bool:
+    """Whether the file can't be decoded. Tune writes a config object to params.json as its `repr`."""
+    try:
+        with blaming(file):
+            (json.loads if file.suffix == ".json" else decode)(read_bytes(file))
+    except Error:
+        return True
+    return False
 
 
 def load_optional(file: Path) -> dict[Any, Any]:
     """Read a file that only adds to a checkpoint. One that is missing or damaged gives nothing."""
     try:
-        return load_by_suffix(file)
+        return load_json(file) if file.suffix == ".json" else load_dict(file)
     except Error:
         return {}

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlexport.exporter.reading.checkpoint import Checkpoint
-from rlexport.exporter.reading.files import load_by_suffix, load_optional, state_file, state_files
+from rlexport.exporter.reading.files import is_damaged, load_optional, state_file, state_files
 from rlexport.exporter.reading.markers import as_count
-from rlexport.formats.errors import Error, brief, listing
+from rlexport.formats.errors import brief, listing
 
 
 def existing(folder: Path, *names: str) -> list[Path]:
@@ -45,7 +45,5 @@ def _with_iteration(file: Path) -> str:
 def damage_notes(files: Iterable[Path]) -> Iterator[str]:
     """Name those of these optional files that exist and can't be read."""
     for file in filter(Path.exists, files):
-        try:
-            load_by_suffix(file)
-        except Error:
+        if is_damaged(file):
             yield f"{brief(file.name)} is damaged or can't be read, so what it records was not used."

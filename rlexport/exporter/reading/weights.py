@@ -24,6 +24,8 @@ def policy_from_state(state: Any) -> StoredPolicy:
     if isinstance(state, dict) and "weights" in state and not _is_only_tensors(state):
         keys.update(key for key in state if isinstance(key, str))
         state = state["weights"]
+        if isinstance(state, dict) and list(state) == ["_state"]:  # MADDPG.
+            state = state["_state"]
     elif isinstance(state, dict):
         keys.update(key for key in _NOT_WEIGHTS if key in state)
     elif _has_exploration_settings(state):
