@@ -10,6 +10,9 @@ import msgpack
 import msgspec
 import numpy as np
 
+# RLlib lets msgpack-numpy replace `msgpack.unpackb` with a function that unpickles arrays of objects.
+from msgpack._cmsgpack import unpackb
+
 from rlexport.formats.errors import Error, brief
 
 MAX_DEPTH = 64
@@ -45,7 +48,7 @@ def decode_msgpack(data: bytes) -> Any:
     try:
         # Checked first, because msgpack allocates whatever length a truncated list claims.
         _MSGPACK_CHECKER.decode(data)
-        return msgpack.unpackb(data, object_hook=_map_to_array)
+        return unpackb(data, object_hook=_map_to_array)
     except (RecursionError, msgpack.StackError):
         raise _too_deep() from None
     except (msgspec.DecodeError, ValueError, OverflowError) as error:

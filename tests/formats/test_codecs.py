@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rlexport import Error
 from rlexport.formats.codecs import check_nesting, decode_json, decode_msgpack, encode_json, encode_msgpack
+from tests.cases import Case
 
 
 def test_json_is_strict_even_for_infinite_logits():
@@ -45,3 +46,10 @@ def test_damage_gives_a_value_or_an_error(at, damage):
             decode(data[:at] + damage + data[at + 1 :])
         except Error as error:
             assert error.code == "bad-request"
+
+
+def test_msgpack_is_read_alike_after_rllib_has_patched_the_library(monkeypatch, tmp_path):
+    monkeypatch.setattr(msgpack, "unpackb", msgpack_numpy.unpackb)
+    with pytest.raises(Error, match="plain numbers"):
+        decode_msgpack(msgpack_numpy.packb(np.array([{}], object)))
+    assert Case("2.61.0-ppo-torch-msgpack").convert(tmp_path / "out").id

@@ -10,9 +10,10 @@ from rlexport.exporter.reading.records import Record
 
 def load_msgpack(data: bytes) -> Any:
     import msgpack
+    from msgpack._cmsgpack import unpackb  # RLlib lets msgpack-numpy replace `msgpack.unpackb`.
 
     try:
-        return msgpack.unpackb(
+        return unpackb(
             data,
             object_pairs_hook=_map,
             ext_hook=lambda code, _: Record(f"msgpack extension {code}"),

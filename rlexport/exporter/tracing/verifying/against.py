@@ -60,7 +60,7 @@ def verify_against(
             key: value for key, value in settings.items() if key.partition(".")[0] not in _NOT_RLLIBS
         },
         "code": code,
-        "is_eager": spec.source.framework == "tf2",
+        "framework": spec.source.framework,
         "spaces": msgspec.to_builtins(
             {name: (entry.observation_space, entry.action_space) for name, entry in spec.policies.items()}
         ),

@@ -25,7 +25,7 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
     the entries `without_spaces` in it, and whether a preprocessor `flattens` the observation.
     """
     stay_local()
-    if request["is_eager"]:  # RLlib would do this too late: unpickling a variable makes a graph.
+    if request["framework"] == "tf2":  # RLlib would do this too late: unpickling a variable makes a graph.
         importlib.import_module("tensorflow").compat.v1.enable_eager_execution()
     if request["code"]:
         import_code(request["code"])

@@ -83,6 +83,9 @@ def _config(algorithm: Any, saved: Saved, script: Script, request: dict[str, Any
         if key not in _LEFT_OUT and not key.startswith("evaluation_") and (key in known or RELEASE >= (2, 2))
     }
     config.update({key: value for key, value in _ALONE.items() if known.get(key, -1) != -1})
+    if not saved.config:  # This is no guess: another framework could not load these weights.
+        framework = {"framework": request["framework"], "use_pytorch": request["framework"] == "torch"}
+        config.update({key: value for key, value in framework.items() if key in known})
     if list(saved.states) == [DEFAULT_ID] and not _overrides(saved, DEFAULT_ID):
         config["env"] = registered(Solo, script, spaces[DEFAULT_ID])
         config.pop("multiagent", None)
