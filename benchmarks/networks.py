@@ -7,11 +7,11 @@ depend on them. A test holds their graphs to those that RLlib's own checkpoints 
 import torch
 from torch import nn
 
-from rlexport.exporter.building import layers, recurrent
-from rlexport.exporter.building.actions import ActionRule
-from rlexport.exporter.building.description import Description, PolicyDescription, observation_input
-from rlexport.exporter.building.nodes import flatten
-from rlexport.exporter.building.writing import seal, write_graphs
+from rlexport.exporter.graph import layers, recurrent
+from rlexport.exporter.graph.distributions import ActionDistribution
+from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR, observation_input
+from rlexport.exporter.graph.nodes import flatten
+from rlexport.exporter.graph.writing import seal, write_graphs
 from rlexport.formats.spaces import Box, Discrete
 from rlexport.formats.spec import Source
 
@@ -100,8 +100,8 @@ def build(name, folder):
     network = NETWORKS[name]().eval()
     space = Box(network.observation_shape, "float32", -1, 1)
     logits = _dense(network.describe_features(observation_input((), space)), "head", network.head)
-    policy = PolicyDescription(space, Discrete(network.actions), logits, None, ActionRule())
+    policy = PolicyIR(space, Discrete(network.actions), logits, None, ActionDistribution())
     folder.mkdir(parents=True)
     source = Source(name, "module", "PPO", "torch")
-    seal(folder, write_graphs(folder, Description(source, {"default_policy": policy})))
+    seal(folder, write_graphs(folder, ArtifactIR(source, {"default_policy": policy})))
     return network

@@ -13,7 +13,7 @@ from websockets.asyncio.client import connect
 
 import rlexport
 from rlexport.formats.codecs import encode_json
-from rlexport.formats.samples import sample
+from rlexport.formats.spaces.sampling import sample
 from tests.cases import CARTPOLE, Case
 from tests.servers import publish, retrained
 

@@ -24,11 +24,11 @@ import msgspec
 import numpy as np
 
 with atheris.instrument_imports(include=["rlexport"]):
-    from rlexport.exporter.reading.locate import list_checkpoints, locate
-    from rlexport.exporter.reading.pickles import load_pickle
-    from rlexport.exporter.reading.read import read_checkpoint
-    from rlexport.exporter.reading.source import fetched
-    from rlexport.formats.errors import Error
+    from rlexport.errors import Error
+    from rlexport.exporter.frontends.rllib.checkpoint.files import load_pickle
+    from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
+    from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints, locate
+    from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.formats.spaces import Space
 
 CASES = Path(__file__).parents[1] / "tests" / "fixtures" / "cases"

@@ -10,40 +10,40 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from rlexport.client.remote import connect as connect
+    from rlexport.errors import Error as Error
     from rlexport.exporter.convert import convert as convert
     from rlexport.formats.artifact import Artifact as Artifact
-    from rlexport.formats.errors import Error as Error
-    from rlexport.integrations.evaluation.evaluate import evaluate as evaluate
-    from rlexport.integrations.evaluation.results import Evaluation as Evaluation
-    from rlexport.integrations.ray_serve import ray_serve_app as ray_serve_app
-    from rlexport.integrations.warm_starting.config import warm_start_config as warm_start_config
-    from rlexport.integrations.warm_starting.start import warm_start as warm_start
-    from rlexport.integrations.watching.background import Watch as Watch
-    from rlexport.integrations.watching.background import watch as watch
-    from rlexport.integrations.watching.callback import watch_callback as watch_callback
     from rlexport.runtime.local import load as load
     from rlexport.runtime.policy import Decision as Decision
     from rlexport.runtime.policy import Episode as Episode
     from rlexport.runtime.policy import Policy as Policy
+    from rlexport.workflows.evaluation.evaluate import evaluate as evaluate
+    from rlexport.workflows.evaluation.results import Evaluation as Evaluation
+    from rlexport.workflows.ray_serve import ray_serve_app as ray_serve_app
+    from rlexport.workflows.warm_start.config import warm_start_config as warm_start_config
+    from rlexport.workflows.warm_start.start import warm_start as warm_start
+    from rlexport.workflows.watch.background import Watch as Watch
+    from rlexport.workflows.watch.background import watch as watch
+    from rlexport.workflows.watch.background import watch_callback as watch_callback
 
 # Imported on first use, so that `load` never pays for the exporter or the server.
 _HOMES = {
     "Artifact": "formats.artifact",
     "Decision": "runtime.policy",
     "Episode": "runtime.policy",
-    "Error": "formats.errors",
-    "Evaluation": "integrations.evaluation.results",
+    "Error": "errors",
+    "Evaluation": "workflows.evaluation.results",
     "Policy": "runtime.policy",
-    "Watch": "integrations.watching.background",
+    "Watch": "workflows.watch.background",
     "connect": "client.remote",
     "convert": "exporter.convert",
-    "evaluate": "integrations.evaluation.evaluate",
+    "evaluate": "workflows.evaluation.evaluate",
     "load": "runtime.local",
-    "ray_serve_app": "integrations.ray_serve",
-    "warm_start": "integrations.warm_starting.start",
-    "warm_start_config": "integrations.warm_starting.config",
-    "watch": "integrations.watching.background",
-    "watch_callback": "integrations.watching.callback",
+    "ray_serve_app": "workflows.ray_serve",
+    "warm_start": "workflows.warm_start.start",
+    "warm_start_config": "workflows.warm_start.config",
+    "watch": "workflows.watch.background",
+    "watch_callback": "workflows.watch.background",
 }
 __all__ = list(_HOMES)
 

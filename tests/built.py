@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from rlexport.exporter.building.actions import ActionRule
-from rlexport.exporter.building.description import Description, PolicyDescription, observation_input
-from rlexport.exporter.building.layers import dense, encode_leaf
-from rlexport.exporter.building.nodes import concat
-from rlexport.exporter.building.writing import seal, write_graphs
+from rlexport.exporter.graph.distributions import ActionDistribution
+from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR, observation_input
+from rlexport.exporter.graph.layers import dense, encode_leaf
+from rlexport.exporter.graph.nodes import concat
+from rlexport.exporter.graph.writing import seal, write_graphs
 from rlexport.formats.spaces import leaves
 from rlexport.formats.spec import Source
 
@@ -18,10 +18,10 @@ def linear_policy(folder, observation_space, action_space, bias, *, slope=0.0, r
     )
     kernel = np.full((len(bias), features.size), slope, np.float32)
     dist_inputs = dense(features, "actor.head", kernel, np.array(bias, np.float32))
-    policy = PolicyDescription(
-        observation_space, action_space, dist_inputs, None, rule or ActionRule(), **facts
+    policy = PolicyIR(
+        observation_space, action_space, dist_inputs, None, rule or ActionDistribution(), **facts
     )
     source = Source("checkpoint", "module", "PPO", "torch", env=name)
     folder.mkdir(parents=True)
-    seal(folder, write_graphs(folder, Description(source, {name or "default_policy": policy})))
+    seal(folder, write_graphs(folder, ArtifactIR(source, {name or "default_policy": policy})))
     return folder

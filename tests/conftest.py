@@ -4,7 +4,7 @@ import os
 import pytest
 
 import rlexport
-from rlexport.formats.errors import import_extra
+from rlexport.errors import import_extra
 from rlexport.runtime.engines.gpus import find_gpu
 from tests.cases import CARTPOLE, Case
 

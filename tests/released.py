@@ -17,7 +17,7 @@ import typer.main
 
 import rlexport
 from rlexport.cli import app
-from rlexport.formats.errors import Code
+from rlexport.errors import Code
 from tests.cases import CARTPOLE, CASES, Case, all_cases, run_cli
 from tests.servers import serving
 

@@ -8,7 +8,7 @@ import typing
 import pytest
 
 import rlexport
-from rlexport.formats.errors import Code
+from rlexport.errors import Code
 from tests import released
 from tests.cases import CASES, Case, assert_same
 from tests.released import ARTIFACTS, EXPLORING, LSTM, STEPS_BEFORE

@@ -8,7 +8,7 @@ import typer
 import rlexport
 from rlexport.cli import bench, convert, doctor, evaluate, export, inspect, serve, verify, watch
 from rlexport.cli.terminal import paragraph
-from rlexport.formats.errors import Error
+from rlexport.errors import Error
 
 app = typer.Typer(
     name="rlexport",

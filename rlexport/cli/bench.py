@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from rlexport.cli.engine_options import GpuMemoryOption, PrecisionOption, ThreadsOption
 from rlexport.cli.terminal import paragraph, print_json, print_table, printable
-from rlexport.formats.errors import Error
+from rlexport.errors import Error
 
 if TYPE_CHECKING:
     from rlexport.formats.artifact import Bundle

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from rlexport.cli.pairs import read_pairs, read_settings
 from rlexport.cli.terminal import command_line, paragraph, printable
-from rlexport.formats.errors import Error
+from rlexport.errors import Error
 
 
 def convert(
@@ -73,7 +73,8 @@ def convert(
 ) -> None:
     """Convert a checkpoint into an artifact."""
     from rlexport.exporter.convert import ASSUMPTION_WARNING, NOTE_WARNING
-    from rlexport.formats.paths import local_path
+    from rlexport.exporter.options import ConvertOptions
+    from rlexport.storage.paths import local_path
 
     if every and (best or weights_only):
         raise Error("bad-argument", "--all can't be combined with --best or --weights-only.")
@@ -97,7 +98,7 @@ def convert(
             from rlexport.exporter.weights_only import write_weights
 
             path, count = write_weights(
-                checkpoint, target, policies=policy, best=best, mode=mode, overwrite=overwrite
+                checkpoint, target, ConvertOptions(policy or [], best=best, mode=mode, overwrite=overwrite)
             )
             print(
                 f"Wrote {count} tensors to {printable(str(path))}. They are as RLlib stored them, and no artifact."
@@ -117,7 +118,7 @@ def _environment(name: str | None) -> Any:
     """Make the environment if a callable is named, as `eval` does. `convert` itself looks up an id."""
     if name is None or not re.fullmatch(r".+:[A-Za-z_][\w.]*", name):
         return name
-    from rlexport.integrations.evaluation.arenas import made_env
+    from rlexport.workflows.evaluation.rollout import made_env
 
     return made_env(name)
 

@@ -13,12 +13,11 @@ from rich.console import Console
 from rich.progress import track
 
 from rlexport.cli.terminal import command_line, paragraph, printable
+from rlexport.errors import Error
 from rlexport.exporter.convert import convert, require_outside
-from rlexport.exporter.reading.diagnosis import no_checkpoint
-from rlexport.exporter.reading.locate import Found, list_checkpoints
-from rlexport.exporter.reading.source import fetched
+from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo, list_checkpoints, no_checkpoint
+from rlexport.exporter.frontends.rllib.tune.trials import fetched
 from rlexport.formats.artifact import read_spec
-from rlexport.formats.errors import Error
 from rlexport.formats.spec import SPEC_FILE, Spec, network_id
 from rlexport.formats.staging import staged
 
@@ -116,12 +115,12 @@ class _Model:
         return self._folder / str(number)
 
 
-def _planned(found: list[Found], output: Path) -> Iterator[tuple[_Model, int, Path]]:
+def _planned(found: list[CheckpointInfo], output: Path) -> Iterator[tuple[_Model, int, Path]]:
     """Yield each checkpoint with its trial's folder and the number that it should get there.
 
     That is its iteration, or its position if the trial repeats one. `serve` reads them as models and versions.
     """
-    trials: dict[str, list[Found]] = {}
+    trials: dict[str, list[CheckpointInfo]] = {}
     for item in found:
         trials.setdefault(item.trial, []).append(item)
     names = [_plain(trial) for trial in trials]

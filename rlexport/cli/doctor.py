@@ -13,8 +13,8 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fals
     """Show which engines and devices work here, and why the others don't."""
     from rlexport.runtime.cpus import usable_cpus
     from rlexport.runtime.doctor import examine
-    from rlexport.runtime.engines import NO_GPU_FOUND
     from rlexport.runtime.engines.gpus import NoGpuError
+    from rlexport.runtime.engines.selection import NO_GPU_FOUND
 
     gpus, no_gpus, findings = examine()
     python, system = platform.python_version(), f"{platform.system()} {platform.machine()}"

@@ -34,8 +34,8 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON, with every episode.")] = False,
 ) -> None:
     """Play episodes with an artifact, and report the mean return."""
-    from rlexport.integrations.evaluation.evaluate import evaluate
-    from rlexport.integrations.evaluation.results import return_text
+    from rlexport.workflows.evaluation.evaluate import evaluate
+    from rlexport.workflows.evaluation.results import return_text
 
     shared.show_logs(log_level)
     with shared.stdout_kept_clean():

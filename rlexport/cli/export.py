@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from rlexport.cli.terminal import printable
-from rlexport.formats.errors import Error
+from rlexport.errors import Error
 
 
 def export(
@@ -32,8 +32,8 @@ def export(
     """Write a policy as one ONNX file or a SavedModel, to run without rlexport."""
     from rlexport.formats.artifact import is_artifact, read_bundle
     from rlexport.formats.graph_check import OPSET
-    from rlexport.formats.paths import local_path
-    from rlexport.formats.sources import fetched
+    from rlexport.storage.fetching import fetched
+    from rlexport.storage.paths import local_path
 
     if to == "savedmodel" and (graph or opset is not None or overwrite):
         raise Error(
@@ -50,15 +50,15 @@ def export(
     with fetched(artifact) as folder:
         bundle = read_bundle(folder, policy)
     if to == "onnx":
-        from rlexport.runtime.export.onnx_file import export_onnx
+        from rlexport.targets.onnx_file import export_onnx
 
         opset = OPSET if opset is None else opset
-        model, guide = export_onnx(bundle, output, graph=graph or "act", opset=opset, overwrite=overwrite)
+        model, manifest = export_onnx(bundle, output, graph=graph or "act", opset=opset, overwrite=overwrite)
     else:
-        from rlexport.runtime.export.saved_model import export_saved_model
+        from rlexport.targets.saved_model import export_saved_model
 
-        model, guide = export_saved_model(bundle, output)
+        model, manifest = export_saved_model(bundle, output)
     print(printable(f"Wrote {model}, which passes the probes."))
-    print(printable(f"Its inputs, outputs, initial state and test vectors are in {guide}"))
+    print(printable(f"Its inputs, outputs, initial state and test vectors are in {manifest}"))
     for assumption in bundle.policy.assumptions:
         print(printable(f"Assumed at conversion: {assumption.message}"))

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from rlexport.cli.terminal import command_line, print_json, print_rows, print_table, printable
 
 if TYPE_CHECKING:
-    from rlexport.exporter.reading.locate import Found
+    from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo
 
 
 def inspect(
@@ -19,8 +19,8 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what an artifact or a checkpoint holds."""
-    from rlexport.exporter.reading.locate import list_checkpoints, locate
-    from rlexport.exporter.reading.source import fetched
+    from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints
+    from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.formats.artifact import is_artifact
 
     with fetched(path) as root:
@@ -29,7 +29,7 @@ def inspect(
         elif len(found := list_checkpoints(root)) > 1:
             _show_experiment(path, root, found, metric, as_json)
         else:
-            _show_checkpoint(path, locate(root), as_json)
+            _show_checkpoint(path, root, as_json)
 
 
 def _show_artifact(folder: Path, as_json: bool) -> None:
@@ -50,9 +50,9 @@ def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
     import msgspec
 
     from rlexport.cli.summaries import print_summary
-    from rlexport.exporter.inspection import inspect_checkpoint
+    from rlexport.exporter.frontends.registry import find_frontend
 
-    found = inspect_checkpoint(path)
+    found = find_frontend(path).inspect(path)
     if as_json:
         refusals = {
             name: {"code": error.code, "error": error.message} for name, error in found.refusals.items()
@@ -73,9 +73,11 @@ def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
         print(f"Next: {command_line('rlexport', 'convert', given)}")
 
 
-def _show_experiment(given: str, root: Path, found: "list[Found]", metric: str | None, as_json: bool) -> None:
-    from rlexport.exporter.reading.locate import RETURNS
-    from rlexport.formats.errors import Error, brief, listing
+def _show_experiment(
+    given: str, root: Path, found: "list[CheckpointInfo]", metric: str | None, as_json: bool
+) -> None:
+    from rlexport.errors import Error, brief, listing
+    from rlexport.exporter.frontends.rllib.tune.locate import RETURNS
 
     recorded = sorted({name for item in found for name in item.metrics})
     if metric and metric not in recorded:

@@ -4,7 +4,7 @@ import ast
 import json
 from typing import Any
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 
 
 def read_pairs(option: str, items: list[str] | None, form: str = "KEY=VALUE") -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from rlexport.cli.terminal import paragraph
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 
 ENV_HELP = "A Gymnasium id, MODULE:CALLABLE or FILE.py:CALLABLE."
 EnvConfigOption = Annotated[

@@ -19,7 +19,7 @@ from rlexport.cli.engine_options import (
     PrecisionOption,
     ThreadsOption,
 )
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 
 
 def _option(name: str, text: str, metavar: str | None = None, **more: Any) -> Any:
@@ -75,8 +75,8 @@ def serve(
     from rlexport.runtime.cpus import usable_cpus
     from rlexport.runtime.engines.base import EngineOptions
     from rlexport.server.logs import configure_logs
-    from rlexport.server.processes import is_loopback, run
-    from rlexport.server.settings import ProcessSettings, Settings
+    from rlexport.server.options import ProcessSettings, Settings
+    from rlexport.server.workers import is_loopback, run
 
     if api_key is None and os.environ.get("RLEXPORT_API_KEY") == "":
         api_key = ""  # A secret that failed to arrive must not leave the server open.
@@ -108,7 +108,7 @@ def serve(
 
 def _prepare(source: str, strict: bool, stack: ExitStack) -> Path:
     """A folder that the server can read. A checkpoint is converted into a temporary one."""
-    from rlexport.exporter.reading.source import fetched
+    from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.server.folders import find_models, is_empty
 
     path = stack.enter_context(fetched(source))

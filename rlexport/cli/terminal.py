@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rlexport.formats.errors import shell_word
+from rlexport.errors import shell_word
 
 
 def printable(text: str) -> str:

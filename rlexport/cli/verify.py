@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 from rlexport.cli.pairs import read_settings
 from rlexport.cli.terminal import print_table, printable
-from rlexport.formats.errors import Error, listing
+from rlexport.errors import Error, listing
 
 if TYPE_CHECKING:
-    from rlexport.exporter.tracing.verifying.against import Verdict
     from rlexport.formats.artifact import Bundle
+    from rlexport.workflows.verify.against import Verdict
 
 
 def verify(
@@ -38,8 +38,8 @@ def verify(
 ) -> None:
     """Check an artifact's files, its probes on every engine and device, and its answers against RLlib's."""
     from rlexport.formats.artifact import check_files, read_bundle
-    from rlexport.formats.paths import without_secrets
-    from rlexport.formats.sources import fetched
+    from rlexport.storage.fetching import fetched
+    from rlexport.storage.paths import without_secrets
 
     if against is None and (python or code or settings):
         raise Error(
@@ -72,7 +72,7 @@ def verify(
 
 
 def _check_probes(bundles: list["Bundle"]) -> list[str]:
-    from rlexport.exporter.tracing.verifying.engines import probe_everywhere
+    from rlexport.workflows.verify.engines import probe_everywhere
 
     results = [(bundle.policy_id, result) for bundle in bundles for result in probe_everywhere(bundle)]
     print_table(
@@ -89,13 +89,13 @@ def _check_probes(bundles: list["Bundle"]) -> list[str]:
 def _ask_rllib(
     bundles: list["Bundle"], against: str, given: dict[str, Any], options: dict[str, Any]
 ) -> "Verdict":
-    from rlexport.exporter.describing.settings import flatten_settings
-    from rlexport.exporter.reading.locate import locate
-    from rlexport.exporter.reading.source import fetched
-    from rlexport.exporter.tracing.child import find_python
-    from rlexport.exporter.tracing.verifying.against import verify_against
+    from rlexport.exporter.frontends.rllib.tune.locate import locate
+    from rlexport.exporter.frontends.rllib.tune.trials import fetched
+    from rlexport.exporter.options import flatten_settings
+    from rlexport.isolation.launcher import find_python
     from rlexport.runtime.engines.base import EngineOptions
     from rlexport.runtime.local import LocalPolicy
+    from rlexport.workflows.verify.against import verify_against
 
     interpreter = find_python(options["python"])
     policies = {bundle.policy_id: LocalPolicy(bundle, EngineOptions()) for bundle in bundles}

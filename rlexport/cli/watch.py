@@ -13,7 +13,7 @@ from rlexport.cli import play_options as shared
 from rlexport.cli.engine_options import DeviceOption, EngineOption
 from rlexport.cli.pairs import read_pairs, read_settings
 from rlexport.cli.terminal import command_line
-from rlexport.formats.errors import Error
+from rlexport.errors import Error
 
 
 def watch(
@@ -76,10 +76,9 @@ def watch(
     log_level: shared.LogLevelOption = "info",
 ) -> None:
     """Convert and evaluate a running experiment's checkpoints, and publish the best."""
-    from rlexport.exporter.reading.diagnosis import no_checkpoint
-    from rlexport.exporter.reading.locate import list_checkpoints
-    from rlexport.integrations.watching.arguments import make_plan
-    from rlexport.integrations.watching.watcher import open_watcher
+    from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints, no_checkpoint
+    from rlexport.workflows.watch.options import make_plan
+    from rlexport.workflows.watch.watcher import open_watcher
 
     shared.show_logs(log_level)
     plan = make_plan(

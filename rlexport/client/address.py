@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 
 _SCHEMES = ("http", "https", "ws", "wss")
 
@@ -62,7 +62,7 @@ class Address:
             "Check the address, and that `rlexport serve` runs there.",
         )
 
-    def stranger(self, found: str) -> Error:
+    def protocol_error(self, found: str) -> Error:
         return Error(
             "io", f"{self.scheme}://{self.root} does not answer as an rlexport server does: {found}."
         )

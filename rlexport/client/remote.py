@@ -1,17 +1,100 @@
-"""`connect`, and the Policy and Episode that it gives."""
+"""`connect`, and the Policy and Episode that it returns."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
+
+import msgspec
+import numpy as np
 
 from rlexport.client.address import Address
-from rlexport.client.served import DETAILS, Served, only_model
 from rlexport.client.transports import Message, Socket, Transport
-from rlexport.formats.errors import Error, brief
-from rlexport.formats.spaces import Array
-from rlexport.formats.state import artifact_of
-from rlexport.runtime.arguments import check_exploration, read_reward
+from rlexport.errors import Error, brief, listing
+from rlexport.formats.spaces import Array, Box, Dict, Discrete, Tuple, leaves, nest
+from rlexport.formats.spec import Spec
+from rlexport.formats.state import StateCodec, artifact_of
+from rlexport.runtime.inputs import ObservationReader, check_exploration, read_reward
 from rlexport.runtime.policy import Decision, Episode, Policy
+from rlexport.types import Action, Observation
+
+DETAILS = ["dist_inputs", "value", "logp"]
+
+
+class _Description(msgspec.Struct):
+    name: str
+    version: str
+    engine: str
+    device: str
+    spec: Spec
+
+
+def only_model(transport: Transport) -> str:
+    try:
+        names: list[str] = [model["name"] for model in transport.get("/models", {})["models"]]
+    except (KeyError, TypeError) as error:
+        raise transport.address.protocol_error("/models lists no models") from error
+    if not names:
+        raise Error("not-found", "The server has no model yet.")
+    if len(names) > 1:
+        raise Error("bad-argument", f"The server has several models: set `model` to one of {listing(names)}.")
+    return names[0]
+
+
+class Served:
+    def __init__(
+        self, transport: Transport, model: str, version: str | None, policy: str | int | None
+    ) -> None:
+        reply = transport.get(f"/models/{quote(model, safe='')}", {"version": version} if version else {})
+        try:
+            found = msgspec.convert(reply, _Description)
+        except msgspec.ValidationError as error:
+            raise transport.address.protocol_error(
+                f"{error}. If it is newer, upgrade rlexport here"
+            ) from error
+        self.model, self.version, self.spec = found.name, found.version, found.spec
+        self.engine, self.device = found.engine, found.device
+        self.policy_id = self.spec.choose_policy(policy)
+        self.policy = self.spec.policies[self.policy_id]
+        self.states = StateCodec(self.spec, self.policy_id)
+        self._reader = ObservationReader(self.policy.observation_space)
+
+    def observation(self, obs: Observation) -> Any:
+        """Checked here, since only arrays of numbers can be sent."""
+        return self._nest(self._reader.read(obs))
+
+    def observations(self, batch: Any) -> Any:
+        columns = self._reader.read_batch(batch)
+        if columns and not isinstance(self.policy.observation_space, Dict | Tuple):
+            return columns[0]
+        return [self._nest(row) for row in zip(*columns, strict=True)]
+
+    def action(self, plain: Any) -> Any:
+        return nest(self.policy.action_space, self._action_leaves(plain))
+
+    def decision(
+        self, action: Any, dist_inputs: list[float], value: float | None, logp: float | None
+    ) -> Decision:
+        return Decision(self.action(action), np.array(dist_inputs, np.float32), value, logp)
+
+    def decision_in(self, reply: Message) -> Decision:
+        return self.decision(reply["action"], *(reply[key] for key in DETAILS))
+
+    def _nest(self, arrays: Sequence[Array]) -> Any:
+        return nest(
+            self.policy.observation_space, (array if array.ndim else array.item() for array in arrays)
+        )
+
+    def _action_leaves(self, plain: Any) -> Iterator[Any]:
+        for path, leaf in leaves(self.policy.action_space):
+            part = plain
+            for key in path:
+                part = part[key]
+            yield (
+                part
+                if isinstance(leaf, Discrete)
+                else np.array(part, leaf.dtype if isinstance(leaf, Box) else "int64")
+            )
 
 
 def connect(
@@ -56,15 +139,15 @@ class RemotePolicy(Policy):
     def weights(self) -> dict[str, Array]:
         raise Error("unsupported", "A server does not hand out weights. Use `rlexport.load` on the artifact.")
 
-    def act(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Any:
+    def act(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Action:
         served, reply = self._ask_one(obs, explore, seed, [])
         return served.action(reply["action"])
 
-    def decide(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Decision:
+    def decide(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Decision:
         served, reply = self._ask_one(obs, explore, seed, DETAILS)
         return served.decision_in(reply)
 
-    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Any]:
+    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Action]:
         served, reply = self._ask_many(observations, explore, seed, [])
         return [served.action(action) for action in reply.get("actions", ())]
 
@@ -84,7 +167,7 @@ class RemotePolicy(Policy):
         self._transport.close()
 
     def _ask_one(
-        self, obs: Any, explore: bool, seed: int | None, include: list[str]
+        self, obs: Observation, explore: bool, seed: int | None, include: list[str]
     ) -> tuple[Served, Message]:
         self._require_stateless()
         message = self._message(explore, seed, include)
@@ -136,11 +219,11 @@ class RemoteEpisode(Episode):
         self._socket: Socket | None = None
         self._release: Callable[[], object] = lambda: None
 
-    def act(self, obs: Any, reward: float | None = None) -> Any:
+    def act(self, obs: Observation, reward: float | None = None) -> Action:
         reply = self._step(obs, reward, [])
         return self._served.action(reply["action"])
 
-    def decide(self, obs: Any, reward: float | None = None) -> Decision:
+    def decide(self, obs: Observation, reward: float | None = None) -> Decision:
         reply = self._step(obs, reward, DETAILS)
         return self._served.decision_in(reply)
 
@@ -163,7 +246,7 @@ class RemoteEpisode(Episode):
         self._release()
         self._served, self._state, self._socket = served, state, None
 
-    def _step(self, obs: Any, reward: float | None, include: list[str]) -> Message:
+    def _step(self, obs: Observation, reward: float | None, include: list[str]) -> Message:
         policy, transport = self._policy, self._policy._transport
         is_first = self._state is None and self._socket is None
         message = policy._message(self._explore, self._seed, include)

@@ -13,8 +13,8 @@ from websockets.frames import CloseCode
 from websockets.sync.client import connect
 
 from rlexport.client.address import Address
+from rlexport.errors import Error, brief
 from rlexport.formats.codecs import decode_json, decode_msgpack, encode_msgpack
-from rlexport.formats.errors import Error, brief
 
 Message = dict[str, Any]
 
@@ -27,7 +27,7 @@ def _read_reply(address: Address, data: bytes, decode: Callable[[bytes], Any], s
     if isinstance(reply, dict) and "error" in reply and "code" in reply:
         raise Error(reply["code"], reply["error"])
     if not isinstance(reply, dict) or status != 200:
-        raise address.stranger(f"status {status} with {brief(data)}")
+        raise address.protocol_error(f"status {status} with {brief(data)}")
     return reply
 
 

@@ -1,43 +1,40 @@
-"""`convert`: read, describe, build."""
+"""`convert`: a frontend turns the source into IR, which is then lowered and written."""
 
-import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from rlexport.exporter.building.description import Description
-from rlexport.exporter.building.writing import seal, write_graphs
-from rlexport.exporter.describing.context import Hints
-from rlexport.exporter.describing.describe import describe
-from rlexport.exporter.describing.settings import flatten_settings
-from rlexport.exporter.reading.locate import locate, passed_over_notes
-from rlexport.exporter.reading.read import read_checkpoint
-from rlexport.exporter.reading.source import fetched
+from rlexport.errors import Error
+from rlexport.exporter.frontends.registry import find_frontend
+from rlexport.exporter.frontends.rllib.tune.trials import fetched
+from rlexport.exporter.graph.ir import ArtifactIR
+from rlexport.exporter.graph.writing import seal, write_graphs
+from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.artifact import Artifact, is_artifact
-from rlexport.formats.errors import Error, brief
-from rlexport.formats.paths import local_path
 from rlexport.formats.spec import Source
 from rlexport.formats.staging import staged
+from rlexport.storage.paths import StrPath, local_path
+from rlexport.types import Env, KerasModel
 
 ASSUMPTION_WARNING = "rlexport assumes"
 NOTE_WARNING = "rlexport notes"
 
 
 def convert(
-    checkpoint: Any,
-    output: str | os.PathLike[str] | None = None,
+    checkpoint: StrPath | KerasModel,
+    output: StrPath | None = None,
     *,
     policies: str | int | Sequence[str | int] | None = None,
-    spaces: Any = None,
-    env: Any = None,
+    spaces: StrPath | Mapping[Any, Any] | Sequence[Any] | None = None,
+    env: str | Env | None = None,
     settings: Mapping[str, Any] | None = None,
     agents: Mapping[Any, str] | None = None,
-    code: str | os.PathLike[str] | None = None,
-    python: str | os.PathLike[str] | None = None,
+    code: StrPath | None = None,
+    python: StrPath | None = None,
     best: str | None = None,
     mode: str = "max",
     strict: bool = False,
@@ -62,74 +59,28 @@ def convert(
         strict: Refuse, in place of assuming what the files don't record.
         overwrite: Replace an artifact at `output`.
     """
-    hints = make_hints(
-        policies=policies, spaces=spaces, env=env, settings=settings, agents=agents, code=code, python=python
-    )
-    hints = dataclasses.replace(hints, strict=strict)
-    target = None if output is None else local_path(output, "The output")
-    is_live = hasattr(checkpoint, "layers") and callable(checkpoint)
-    with nullcontext() if is_live else fetched(checkpoint) as root:
-        if root and is_artifact(root):
-            raise Error("bad-argument", f"{checkpoint} is an artifact already. Load or serve it as it is.")
-        path = root and locate(root, best=best, mode=mode)
-        if root and path and not is_keras_file(path):
-            description = _describe_checkpoint(root, path, best, hints)
-        else:
-            from rlexport.exporter.describing.keras_models import describe_keras
+    return convert_source(checkpoint, output, ConvertOptions.gather(locals()))
 
-            description = describe_keras(path or checkpoint, hints)
-        _report_assumptions(description, strict)
-        target = target or _default_output(description.source, path)
-        if path:
-            require_outside(path, target)
-        with staged(target, overwrite=overwrite) as stage:
-            draft = write_graphs(stage, description)
-            del description  # It holds the whole checkpoint, and probing needs the memory.
+
+def convert_source(checkpoint: Any, output: StrPath | None, options: ConvertOptions) -> Artifact:
+    target = None if output is None else local_path(output, "The output")
+    with (
+        fetched(checkpoint)
+        if isinstance(checkpoint, str | os.PathLike)
+        else nullcontext(checkpoint) as source
+    ):
+        if isinstance(source, Path) and is_artifact(source):
+            raise Error("bad-argument", f"{checkpoint} is an artifact already. Load or serve it as it is.")
+        ir = find_frontend(source).load(source, options)
+        _report(ir, options.strict)
+        target = target or _default_output(ir.source, ir.path)
+        if ir.path:
+            require_outside(ir.path, target)
+        with staged(target, overwrite=options.overwrite) as stage:
+            draft = write_graphs(stage, ir)
+            del ir  # It holds the whole checkpoint, and probing needs the memory.
             seal(stage, draft)
     return Artifact(target)
-
-
-def _describe_checkpoint(root: Path, path: Path, best: str | None, hints: Hints) -> Description:
-    checkpoint = read_checkpoint(path)
-    checkpoint.notes += passed_over_notes(root, path, best)
-    description = describe(checkpoint, hints)
-    for note in description.source.notes or ():
-        warnings.warn(f"{NOTE_WARNING}: {note}", stacklevel=3)
-    return description
-
-
-def make_hints(
-    *, policies: Any, spaces: Any, env: Any, settings: Any, agents: Any, code: Any, python: Any
-) -> Hints:
-    for name, value in (("settings", settings), ("agents", agents)):
-        if value is not None and not isinstance(value, Mapping):
-            raise Error("bad-argument", f"{name} must be a dict, not {brief(value)}.")
-    for name, value in (("code", code), ("python", python)):
-        if not isinstance(value, str | os.PathLike | None):
-            raise Error("bad-argument", f"{name} must be a path or a name, not {brief(value)}.")
-        if value is not None:
-            local_path(value, f"--{name}")
-    if not isinstance(policies, str | int | Iterable | None):
-        raise Error("bad-argument", f"policies must be a list of ids, not {brief(policies)}.")
-    if not isinstance((settings or {}).get("ray_version", ""), str):
-        raise Error("bad-argument", 'ray_version must be text, such as "1.10": as a number, that is 1.1.')
-    if spaces is not None and env is not None:
-        raise Error("bad-argument", "Give the spaces or an environment, not both.")
-    return Hints(
-        policies=[str(policies)]
-        if isinstance(policies, str | int)
-        else [str(name) for name in policies or []],
-        spaces=spaces,
-        env=env,
-        settings=flatten_settings(settings or {}),
-        agents={str(agent): str(policy) for agent, policy in (agents or {}).items()},
-        code=code,
-        python=python,
-    )
-
-
-def is_keras_file(path: Path) -> bool:
-    return path.suffix.lower() in (".keras", ".h5", ".hdf5") and path.is_file()
 
 
 def _default_output(source: Source, checkpoint: Path | None) -> Path:
@@ -151,10 +102,13 @@ def require_outside(checkpoint: Path, target: Path) -> None:
         )
 
 
-def _report_assumptions(description: Description, strict: bool) -> None:
-    every = dict.fromkeys(item for policy in description.policies.values() for item in policy.assumptions)
+def _report(ir: ArtifactIR, strict: bool) -> None:
+    """Warn the caller of `convert` of the notes and the assumptions, or with `strict` refuse the latter."""
+    for note in ir.source.notes or ():
+        warnings.warn(f"{NOTE_WARNING}: {note}", stacklevel=4)
+    every = dict.fromkeys(item for policy in ir.policies.values() for item in policy.assumptions)
     lines = "".join(f"\n  {item.message} Settle it with {item.settle}" for item in every)
     if every and strict:
         raise Error("strict", f"The conversion would rest on assumptions:{lines}")
     if every:
-        warnings.warn(f"{ASSUMPTION_WARNING} what the checkpoint does not record:{lines}", stacklevel=3)
+        warnings.warn(f"{ASSUMPTION_WARNING} what the checkpoint does not record:{lines}", stacklevel=4)

@@ -3,41 +3,31 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import safetensors
 
-from rlexport.exporter.building.writing import save_tensors
+from rlexport.errors import Error
 from rlexport.exporter.convert import require_outside
-from rlexport.exporter.describing.describe import require_policies
-from rlexport.exporter.reading.checkpoint import StoredPolicy
-from rlexport.exporter.reading.locate import locate, passed_over_notes
-from rlexport.exporter.reading.read import read_checkpoint
-from rlexport.exporter.reading.source import fetched
-from rlexport.formats.errors import Error
+from rlexport.exporter.frontends.rllib.checkpoint.stored import StoredPolicy
+from rlexport.exporter.frontends.rllib.frontend import read_chosen, require_policies
+from rlexport.exporter.frontends.rllib.tune.trials import fetched
+from rlexport.exporter.graph.writing import save_tensors
+from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.spaces import Array
 
 _MARK = {"written_by": "rlexport convert --weights-only"}
 
 
-def write_weights(
-    source: str,
-    output: Path | None,
-    *,
-    policies: Sequence[str] | None,
-    best: str | None,
-    mode: str,
-    overwrite: bool,
-) -> tuple[Path, int]:
-    """Write POLICY/NAME for each tensor. Gives the file and the number of tensors."""
+def write_weights(source: str, output: Path | None, options: ConvertOptions) -> tuple[Path, int]:
+    """Write each tensor as POLICY/NAME. Return the file and the number of tensors."""
     with fetched(source) as root:
-        checkpoint = read_checkpoint(path := locate(root, best=best, mode=mode))
-        for note in (*checkpoint.notes, *passed_over_notes(root, path, best)):
-            warnings.warn(note, stacklevel=2)
-    require_policies(checkpoint, "--policy", policies or [])
-    chosen = {name: checkpoint.policies[name] for name in policies or checkpoint.policies}
+        checkpoint = read_chosen(root, options)
+    for note in checkpoint.notes:
+        warnings.warn(note, stacklevel=2)
+    require_policies(checkpoint, "--policy", options.policies)
+    chosen = {name: checkpoint.policies[name] for name in options.policies or checkpoint.policies}
     tensors = {
         f"{policy}/{name}": array
         for policy, stored in chosen.items()
@@ -48,7 +38,7 @@ def write_weights(
     target = output or Path("weights.safetensors")
     target = target / "weights.safetensors" if target.is_dir() else target
     require_outside(checkpoint.path, target)
-    if target.exists() and not (overwrite and _is_ours(target)):
+    if target.exists() and not (options.overwrite and _is_ours(target)):
         advice = "Replace it with --overwrite, or choose" if _is_ours(target) else "Choose"
         raise Error("exists", f"{target} exists. {advice} another output with -o.")
     try:

@@ -9,9 +9,8 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from rlexport.formats.errors import Error, shell_word
+from rlexport.errors import Error, shell_word
 from rlexport.formats.graph_check import check_graph
-from rlexport.formats.paths import local_path
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import (
     FORMAT,
@@ -25,6 +24,7 @@ from rlexport.formats.spec import (
     decode_spec,
     spec_to_json,
 )
+from rlexport.storage.paths import local_path
 
 MAX_SPEC_BYTES = 2**28
 

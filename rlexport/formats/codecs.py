@@ -13,7 +13,7 @@ import numpy as np
 # RLlib lets msgpack-numpy replace `msgpack.unpackb` with a function that unpickles arrays of objects.
 from msgpack._cmsgpack import unpackb
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 
 MAX_DEPTH = 64
 _NUMBER_DTYPE = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")

@@ -6,7 +6,7 @@ sees every occurrence of a field, where a parser keeps only the last.
 
 from collections.abc import Iterator
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 from rlexport.formats.spec import WEIGHTS_FILE
 
 OPSET = 18

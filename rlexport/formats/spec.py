@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from rlexport.formats.errors import Error, brief, listing
+from rlexport.errors import Error, brief, listing
 from rlexport.formats.spaces import KeyPath, Space
 
 FORMAT = "rlexport"

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from rlexport.errors import Error, listing
 from rlexport.formats.artifact import aside_path, is_artifact
-from rlexport.formats.errors import Error, listing
 from rlexport.formats.spec import PROBES_FILE, SPEC_FILE, TRAINING_FILE, WEIGHTS_FILE
 
 _OWN_FILES = {SPEC_FILE, WEIGHTS_FILE, PROBES_FILE, TRAINING_FILE, "act.onnx", "explore.onnx", "value.onnx"}

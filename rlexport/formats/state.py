@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Spec
 

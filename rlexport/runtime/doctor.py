@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 import safetensors.numpy
 
+from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle
-from rlexport.formats.errors import Error
 from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.formats.spec import FORMAT, FORMAT_VERSION, Spec
-from rlexport.runtime.engines import start_engine
 from rlexport.runtime.engines.base import ENGINES, EngineOptions
 from rlexport.runtime.engines.gpus import Gpu, list_gpus
+from rlexport.runtime.engines.selection import start_engine
 
 # A convolution and a matrix product, so that cuDNN and cuBLAS must both load.
 _NETWORK = f"""

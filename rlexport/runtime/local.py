@@ -4,15 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle
-from rlexport.formats.errors import Error, brief
-from rlexport.formats.paths import as_url
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE
 from rlexport.formats.state import State
 from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.policy import Decision, Episode, Policy
 from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
+from rlexport.storage.paths import as_url
+from rlexport.types import Action, Observation
 
 
 def load(
@@ -47,7 +48,7 @@ def fetch_bundle(artifact: str | os.PathLike[str], policy: str | int | None) -> 
         artifact
     ):  # Spares the usual case the imports that fetching takes.
         return read_bundle(Path(artifact), policy)
-    from rlexport.formats.sources import fetched
+    from rlexport.storage.fetching import fetched
 
     with fetched(artifact) as folder:
         return read_bundle(folder, policy)
@@ -74,13 +75,13 @@ class LocalPolicy(Policy):
     def weights(self) -> dict[str, Array]:
         return dict(sorted(decode_tensors(self._runner.bundle.weights, WEIGHTS_FILE).items()))
 
-    def act(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Any:
+    def act(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Action:
         return self._runner.action(self._run_one(obs, explore, seed, False), 0)
 
-    def decide(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Decision:
+    def decide(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Decision:
         return _decision(self._runner, self._run_one(obs, explore, seed, True), 0)
 
-    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Any]:
+    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Action]:
         outputs = self._run_many(observations, explore, seed, False)
         return self._runner.actions(outputs) if outputs else []
 
@@ -98,7 +99,7 @@ class LocalPolicy(Policy):
         self._runner.check_exploration(explore, seed)
         return LocalEpisode(self, explore, seed)
 
-    def _run_one(self, obs: Any, explore: bool, seed: int | None, value: bool) -> Outputs:
+    def _run_one(self, obs: Observation, explore: bool, seed: int | None, value: bool) -> Outputs:
         runner = self._runner
         if self._stateful or explore is not False or seed is not None:
             self._require_stateless()
@@ -131,10 +132,10 @@ class LocalEpisode(Episode):
         self._runner = policy._runner
         self._state = self._runner.initial_state
 
-    def act(self, obs: Any, reward: float | None = None) -> Any:
+    def act(self, obs: Observation, reward: float | None = None) -> Action:
         return self._runner.action(self._step(obs, reward, False), 0)
 
-    def decide(self, obs: Any, reward: float | None = None) -> Decision:
+    def decide(self, obs: Observation, reward: float | None = None) -> Decision:
         return _decision(self._runner, self._step(obs, reward, True), 0)
 
     @property
@@ -146,7 +147,7 @@ class LocalEpisode(Episode):
         runner = self._runner
         self._state = runner.initial_state if state is None else runner.states.decode(state)
 
-    def _step(self, obs: Any, reward: float | None, value: bool) -> Outputs:
+    def _step(self, obs: Observation, reward: float | None, value: bool) -> Outputs:
         runner, state = self._runner, self._state
         outputs = runner.run_row(
             runner.step_inputs(obs, state, reward, self._explore, self._seed), self._explore, value

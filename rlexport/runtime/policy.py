@@ -4,18 +4,19 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rlexport.formats.errors import Error
-from rlexport.formats.gym_spaces import to_gym
+from rlexport.errors import Error
 from rlexport.formats.spaces import Array
+from rlexport.formats.spaces.gym import to_gym
 from rlexport.formats.spec import Spec, spec_to_json
 from rlexport.formats.summary import policy_rows, source_rows
+from rlexport.types import Action, Observation
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Decision:
     """An action with what lay behind it."""
 
-    action: Any
+    action: Action
     dist_inputs: Array  # Flat: logits, means then log standard deviations, or Q-values.
     value: float | None  # None where the algorithm or the checkpoint has no value estimate.
     logp: float | None  # The sampled action's log-probability; None unless exploring.
@@ -32,11 +33,11 @@ class Episode(ABC):
         return _resume, (self._policy, self._explore, self._seed, self.state)
 
     @abstractmethod
-    def act(self, obs: Any, reward: float | None = None) -> Any:
+    def act(self, obs: Observation, reward: float | None = None) -> Action:
         """The next action. `reward` is what the previous one earned."""
 
     @abstractmethod
-    def decide(self, obs: Any, reward: float | None = None) -> Decision:
+    def decide(self, obs: Observation, reward: float | None = None) -> Decision:
         """Like `act`, with the distribution's inputs and the value."""
 
     @property
@@ -108,15 +109,15 @@ class Policy(ABC):
         """A copy of the weights, by name. A server does not hand them out."""
 
     @abstractmethod
-    def act(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Any:
+    def act(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Action:
         """The action for one observation, as `env.step` takes it."""
 
     @abstractmethod
-    def decide(self, obs: Any, *, explore: bool = False, seed: int | None = None) -> Decision:
+    def decide(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Decision:
         """Like `act`, with the distribution's inputs and the value."""
 
     @abstractmethod
-    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Any]:
+    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Action]:
         """One action for each observation. Row i of a seeded batch draws from (seed, i)."""
 
     @abstractmethod

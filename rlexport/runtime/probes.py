@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle, decode_tensors
-from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import PROBES_FILE, GraphName
 

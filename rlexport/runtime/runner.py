@@ -1,22 +1,21 @@
-"""One policy's graphs behind checked inputs: what `Policy`, the server and evaluation all run on."""
+"""The batched step of one policy, which `Policy`, the server and evaluation all run on."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle, decode_tensors
-from rlexport.formats.errors import Error
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Box, Dict, Discrete, Leaf, Tuple, leaves, nest
 from rlexport.formats.spec import WEIGHTS_FILE, GraphName
 from rlexport.formats.state import State, StateCodec
-from rlexport.runtime.arguments import check_exploration, read_reward
-from rlexport.runtime.engines import open_engine
 from rlexport.runtime.engines.base import EngineOptions, RowCall
-from rlexport.runtime.noise import uniform_noise
-from rlexport.runtime.observations import ObservationReader, all_finite
+from rlexport.runtime.engines.selection import open_engine
+from rlexport.runtime.inputs import ObservationReader, all_finite, check_exploration, read_reward
 
 _NO_REWARD = np.zeros((), np.float32)
 
@@ -158,3 +157,18 @@ def _action_maker(leaf: Leaf) -> Callable[[Array, int], Any]:
         return lambda column, row: column.item(row)
     dtype = np.dtype(leaf.dtype if isinstance(leaf, Box) else "int64")
     return lambda column, row: np.array(column[row], dtype)
+
+
+def uniform_noise(seed: int | None, step: int, rows: range, width: int) -> Array:
+    """Numbers in [0, 1), `width` for each row.
+
+    Seeded ones depend on the seed, the step and the row alone, so they are the same in any batch and on any
+    replica. Others come from the system, so forked processes never share them.
+    """
+    if seed is None:
+        bits = np.frombuffer(os.urandom(8 * width * len(rows)), np.uint64)
+    else:
+        stream = np.random.PCG64(np.random.SeedSequence(int(seed), spawn_key=(step,)))
+        # Raw bits, because NumPy keeps only those stable between its releases.
+        bits = stream.advance(rows.start * width).random_raw(width * len(rows))
+    return ((bits >> np.uint64(40)).astype(np.float32) * np.float32(2.0**-24)).reshape(len(rows), width)

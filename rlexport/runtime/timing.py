@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rlexport.formats.artifact import Bundle
-from rlexport.formats.samples import sample_leaf
 from rlexport.formats.spaces import Array, leaves, nest
+from rlexport.formats.spaces.sampling import sample_leaf
 from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.local import LocalPolicy
 

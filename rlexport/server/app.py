@@ -10,17 +10,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import rlexport
-from rlexport.formats.errors import Error, brief
-from rlexport.server import status_routes
-from rlexport.server.act_route import answer_act
-from rlexport.server.guards import Guard
-from rlexport.server.inference_protocol import routes as inference_routes
-from rlexport.server.openapi import openapi_document
+from rlexport.errors import Error, brief
+from rlexport.server.http import status as status_routes
+from rlexport.server.http.act import answer_act, answer_socket
+from rlexport.server.http.guards import Guard
+from rlexport.server.http.messages import as_error, error_body, error_response, json_response
+from rlexport.server.http.openapi import openapi_document
+from rlexport.server.kserve import routes as kserve_routes
+from rlexport.server.options import Settings
 from rlexport.server.page import routes as page_routes
-from rlexport.server.replies import as_error, error_body, error_response, json_response
 from rlexport.server.service import Service
-from rlexport.server.settings import Settings
-from rlexport.server.socket_route import answer_socket
 
 
 def create_app(settings: Settings) -> "App":
@@ -104,7 +103,7 @@ def _routes(service: Service) -> FastAPI:
     for kind in (Error, HTTPException, RequestValidationError, Exception):
         api.add_exception_handler(kind, _on_error)
     api.include_router(status_routes.router)
-    api.include_router(inference_routes.router)
+    api.include_router(kserve_routes.router)
     api.include_router(page_routes.router)
     return api
 

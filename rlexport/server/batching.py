@@ -1,21 +1,22 @@
 """Running the requests that are waiting anyway as one batch. There is no timer, so a lone one never waits."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from rlexport.formats.errors import Error
-from rlexport.formats.spaces import Array
+from rlexport.errors import Error
+from rlexport.formats.spaces import Array, Box, Space, leaves, tensor_dtype
+from rlexport.formats.spaces.sampling import sample
 from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
-from rlexport.server.bounds import BoundsCheck
 from rlexport.server.health import Health, failed_error
 from rlexport.server.metrics import PolicyMetrics
-from rlexport.server.pace import Pace
 
 _Result = Outputs | Exception
 
@@ -32,7 +33,7 @@ class Batcher:
 
     def __init__(self, runner: Runner, max_queue: int, metrics: PolicyMetrics, health: Health) -> None:
         self._runner, self._max_queue, self._metrics, self._health = runner, max_queue, metrics, health
-        self._pace = Pace(runner)
+        self._latency = LatencyEstimate(runner)
         self._bounds = BoundsCheck(runner.spec.observation_space)
         device = runner.engine.device
         self._thread = ThreadPoolExecutor(1, "rlexport-policy") if device == "cpu" else _gpu_thread(device)
@@ -42,7 +43,7 @@ class Batcher:
     def submit(self, inputs: Sequence[Array], explore: bool, value: bool) -> "asyncio.Future[Outputs]":
         rows, loop = len(inputs[0]), asyncio.get_running_loop()
         if not self._rows:
-            self._pace.measure()
+            self._latency.measure()
             loop.call_soon(self._start, loop)
         elif self._rows + rows > self._max_queue:
             raise Error("busy", f"The queue of {self._max_queue} observations is full. Try again shortly.")
@@ -54,12 +55,12 @@ class Batcher:
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         jobs = [self._waiting.popleft()]
-        rows, most = jobs[0].rows, self._pace.merged_rows
+        rows, most = jobs[0].rows, self._latency.largest_batch
         while self._waiting and rows + self._waiting[0].rows <= most:
             jobs.append(self._waiting.popleft())
             rows += jobs[-1].rows
         finish = partial(self._finish, loop, jobs, rows)
-        if rows <= self._pace.quick_rows:
+        if rows <= self._latency.largest_inline_batch:
             finish(self._run(jobs))
         else:
             loop.run_in_executor(self._thread, self._run, jobs).add_done_callback(
@@ -137,3 +138,68 @@ def _rows_of(outputs: Outputs, rows: slice) -> Outputs:
         logp if logp is None else logp[rows],
         value if value is None else value[rows],
     )
+
+
+# The longest that a batch may hold up the event loop, in seconds. For less, a thread costs more than it frees.
+_LOOP_BUDGET = 0.001
+# Longer than a loading thread waits for the interpreter's lock while the loop is busy.
+_SURELY_SLOW = 0.02
+_TIMED_ROWS = 16
+
+
+class LatencyEstimate:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        observation = sample(runner.spec.observation_space, np.random.default_rng(0))
+        self._step = runner.step_inputs(observation, runner.initial_state, None, False, None)
+        # However quick a GPU is, a batch may have to wait for a reload, another model or another process.
+        self._known = runner.engine.device != "cpu" or self._seconds(1) > _SURELY_SLOW
+        self.largest_inline_batch = 0  # The largest batch for the event loop.
+
+    @property
+    def largest_batch(self) -> int:
+        """Larger batches are no faster, and the engine would keep their memory."""
+        return 256 if self.largest_inline_batch or self._runner.engine.device != "cpu" else 8
+
+    def measure(self) -> None:
+        """Call it on the event loop, where no other thread distorts the time. Only the first call counts."""
+        if not self._known:
+            self._known = True
+            with suppress(Exception):  # The request's own batch meets a broken engine too, and reports it.
+                if self._seconds(1) <= _LOOP_BUDGET:
+                    self.largest_inline_batch = max(
+                        1, int(_LOOP_BUDGET * _TIMED_ROWS / self._seconds(_TIMED_ROWS))
+                    )
+
+    def _seconds(self, rows: int) -> float:
+        inputs = [np.stack([array] * rows) for array in self._step]
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            self._runner.run_batch(inputs, False, False)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+
+class BoundsCheck:
+    def __init__(self, space: Space) -> None:
+        self._bounded: list[tuple[int, Array, Array]] = []
+        for index, (_, leaf) in enumerate(leaves(space)):
+            if not isinstance(leaf, Box):
+                continue
+            low, high = (bound.ravel() for bound in leaf.bounds())
+            least, most = (0, 255) if leaf.dtype == "uint8" else (-np.inf, np.inf)
+            if leaf.is_float:
+                with np.errstate(over="ignore"):  # Rounded as the observation is.
+                    low, high = low.astype(tensor_dtype(leaf)), high.astype(tensor_dtype(leaf))
+            if (low > least).any() or (high < most).any():
+                self._bounded.append((index, low, high))
+
+    def count_outside(self, inputs: Sequence[Array]) -> int:
+        outside: set[int] = set()
+        for index, low, high in self._bounded:
+            rows = inputs[index].reshape(-1, len(low))
+            beyond = (rows < low) | (rows > high)
+            if np.count_nonzero(beyond):
+                outside.update(np.flatnonzero(beyond.any(axis=1)).tolist())
+        return len(outside)

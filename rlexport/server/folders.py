@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from rlexport.errors import Error, brief, listing
 from rlexport.formats.artifact import aside_path
-from rlexport.formats.errors import Error, brief, listing
 from rlexport.formats.spec import SPEC_FILE
 
 PIN_FILE = "pin"

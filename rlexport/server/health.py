@@ -2,7 +2,7 @@
 
 import logging
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 from rlexport.runtime.engines.memory import is_out_of_memory
 from rlexport.runtime.probes import recheck_probes
 from rlexport.runtime.runner import Runner

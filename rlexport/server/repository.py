@@ -5,13 +5,12 @@ import logging
 import time
 from pathlib import Path
 
-from rlexport.formats.errors import Error, brief, listing
+from rlexport.errors import Error, brief, listing
 from rlexport.server import folders
 from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
-from rlexport.server.model import Model, Stored
-from rlexport.server.served import ServedPolicy, ServedVersion
-from rlexport.server.settings import Settings
+from rlexport.server.model import Model, ServedPolicy, ServedVersion, Stored
+from rlexport.server.options import Settings
 
 log = logging.getLogger("rlexport")
 
@@ -26,6 +25,7 @@ _FATAL = ("bad-argument", "needs-extra", "no-device")
 class Repository:
     def __init__(self, settings: Settings, metrics: Metrics, health: Health) -> None:
         self._settings, self._metrics, self._health = settings, metrics, health
+        self.max_batch = settings.max_batch
         self._paths = [
             path.absolute() if path.name not in ("", "..") else path.resolve() for path in settings.paths
         ]

@@ -10,8 +10,8 @@ from starlette.types import Scope
 
 from rlexport.server.health import Health
 from rlexport.server.metrics import POOL_SECONDS, Metrics
+from rlexport.server.options import Settings
 from rlexport.server.repository import Repository
-from rlexport.server.settings import Settings
 
 # The key in a request's ASGI scope under which a route names the model that answered.
 MODEL_KEY = "rlexport.model"

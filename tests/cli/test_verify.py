@@ -8,9 +8,9 @@ import pytest
 import safetensors.numpy
 
 import rlexport
-from rlexport.exporter.tracing.verifying.comparison import compare
 from rlexport.formats.artifact import read_spec
 from rlexport.formats.spec import File, encode_spec
+from rlexport.workflows.verify.comparison import compare
 from tests.cases import CARTPOLE, Case, run_cli
 from tests.untidy import UNTIDY, convert, saved_in_turn
 

@@ -3,8 +3,8 @@
 import json
 import pickle
 
-from rlexport.exporter.reading.pickles import load_pickle
-from rlexport.exporter.reading.records import Record
+from rlexport.exporter.frontends.rllib.checkpoint.files import load_pickle
+from rlexport.exporter.safe_load.stubs import Stub
 from tests.cases import Case
 
 SOURCE = Case("2.9.3-ppo-torch-actor-handle")
@@ -15,7 +15,7 @@ def plain(value):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(plain, value))
-    return None if isinstance(value, Record) else bytes(value) if isinstance(value, memoryview) else value
+    return None if isinstance(value, Stub) else bytes(value) if isinstance(value, memoryview) else value
 
 
 def policy_state(case=SOURCE, policy_id="default_policy"):

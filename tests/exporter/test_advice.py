@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import rlexport
 from rlexport.cli.pairs import read_pairs, read_settings
+from rlexport.exporter.options import ConvertOptions
 from rlexport.exporter.weights_only import write_weights
 from tests.cases import CARTPOLE, Case, all_cases, run_cli
 from tests.untidy import UNTIDY, assert_acts_as_recorded, convert, refusal, saved_in_turn
@@ -45,9 +46,7 @@ def test_following_the_advice_for_a_fixture_works(case, tmp_path):
     except rlexport.Error as first:
         message = str(first)
         if "--weights-only" in message:
-            write_weights(
-                str(case.checkpoint), tmp_path / "w", policies=None, best=None, mode="max", overwrite=False
-            )
+            write_weights(str(case.checkpoint), tmp_path / "w", ConvertOptions())
         options = options_in(message)
         if "--spaces" in message:
             assert not case.facts.get("spaces_in_checkpoint", True) or first.code != "needs-spaces"

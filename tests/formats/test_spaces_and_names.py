@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlexport.exporter.describing.given_spaces import read_spaces
+from rlexport.exporter.frontends.given_spaces import read_spaces
 from rlexport.formats import spaces
-from rlexport.formats.gym_spaces import from_gym, to_gym
 from rlexport.formats.names import folder_name, tensor_name
-from rlexport.formats.samples import sample
+from rlexport.formats.spaces.gym import from_gym, to_gym
+from rlexport.formats.spaces.sampling import sample
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None)
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rlexport
-from rlexport.exporter.building.actions import ActionRule
+from rlexport.exporter.graph.distributions import ActionDistribution
 from rlexport.formats.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from tests.built import linear_policy
 from tests.contract.kinds import SAC, observations
@@ -21,7 +21,7 @@ COUNT = 10_000
 @pytest.fixture
 def policy_of(tmp_path):
     def policy_of(space, dist_inputs, *rule):
-        folder = linear_policy(tmp_path / "a", Box((1,)), space, dist_inputs, rule=ActionRule(*rule))
+        folder = linear_policy(tmp_path / "a", Box((1,)), space, dist_inputs, rule=ActionDistribution(*rule))
         return rlexport.load(folder)
 
     return policy_of

@@ -66,7 +66,13 @@ def test_loading_and_acting_import_four_packages(cartpole):
     packages = {name.split(".")[0] for name in imported if not name.startswith("_")} - sys.stdlib_module_names
     # msgspec takes typing_extensions where it finds it.
     assert packages - {"typing_extensions"} == {"msgspec", "numpy", "onnxruntime", "rlexport", "safetensors"}
-    assert {name.split(".")[1] for name in imported if name.startswith("rlexport.")} == {"formats", "runtime"}
+    assert {name.split(".")[1] for name in imported if name.startswith("rlexport.")} == {
+        "errors",
+        "types",
+        "storage",
+        "formats",
+        "runtime",
+    }
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlexport
-from rlexport.formats.gym_spaces import to_gym
 from rlexport.formats.spaces import (
     Box,
     Dict,
@@ -20,7 +19,8 @@ from rlexport.formats.spaces import (
     nest,
     tensor_dtype,
 )
-from rlexport.runtime.observations import ObservationReader
+from rlexport.formats.spaces.gym import to_gym
+from rlexport.runtime.inputs import ObservationReader
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)

@@ -9,7 +9,7 @@ import pytest
 
 import rlexport
 from rlexport.server.app import create_app
-from rlexport.server.settings import Settings
+from rlexport.server.options import Settings
 from tests.cases import assert_same
 from tests.server.zoo import POLE, assert_error, metric
 
@@ -32,7 +32,7 @@ def intercept(app, model, wrapper):
     """Put `wrapper(run, graph, inputs)` around the model's engine."""
     policy = app.service.repository.models[model].default.policy(None)
     engine, real = policy.runner.engine, policy.runner.engine.run
-    policy._batcher._pace.measure()
+    policy._batcher._latency.measure()
     engine.run = lambda graph, inputs: wrapper(real, graph, inputs)
     return policy
 
@@ -88,7 +88,7 @@ def test_a_slow_model_fills_only_its_own_queue(cartpole, other_cartpole):
     app = create_app(Settings((cartpole.path, other_cartpole.path), max_queue=3))
     release = threading.Event()
     policy = intercept(app, "cartpole", lambda run, *call: release.wait(30) and run(*call))
-    policy._batcher._pace.quick_rows = 0
+    policy._batcher._latency.largest_inline_batch = 0
     slow = {"model": "cartpole", "obs": POLE}
 
     async def scenario(client):

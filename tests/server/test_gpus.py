@@ -11,10 +11,10 @@ import httpx
 import pytest
 
 import rlexport
-from rlexport.runtime import engines
+from rlexport.runtime.engines import selection
 from rlexport.runtime.engines.gpus import Gpu
 from rlexport.server.app import create_app
-from rlexport.server.settings import Settings
+from rlexport.server.options import Settings
 from tests.server.test_batching import intercept, run, together
 from tests.server.zoo import POLE, assert_error
 from tests.servers import FATAL, eventually, serving, with_stand_ins
@@ -84,13 +84,13 @@ def test_an_engine_that_fails_before_its_first_request(cartpole):
 )
 def test_the_event_loop_never_waits_for_the_gpu(cartpole, other_cartpole, real, request, monkeypatch):
     if real:
-        options = engines.EngineOptions("torch", request.getfixturevalue("gpu"))
+        options = selection.EngineOptions("torch", request.getfixturevalue("gpu"))
         from rlexport.runtime.engines.on_torch.cuda import LOCK as lock
     else:
         options, lock, start = (
-            engines.EngineOptions("onnxruntime", "cuda"),
+            selection.EngineOptions("onnxruntime", "cuda"),
             threading.Lock(),
-            engines.start_engine,
+            selection.start_engine,
         )
 
         def start_locking_engine(name, bundle, options, gpu):
@@ -99,8 +99,8 @@ def test_the_event_loop_never_waits_for_the_gpu(cartpole, other_cartpole, real, 
             engine.run = lambda *call: lock.acquire() and (lock.release() or run(*call))
             return engine
 
-        monkeypatch.setattr(engines, "find_gpu", lambda *_: Gpu(0, "stand-in", 2**30))
-        monkeypatch.setattr(engines, "start_engine", start_locking_engine)
+        monkeypatch.setattr(selection, "find_gpu", lambda *_: Gpu(0, "stand-in", 2**30))
+        monkeypatch.setattr(selection, "start_engine", start_locking_engine)
     app = create_app(Settings((cartpole.path, other_cartpole.path), options))
     held, release, released_in_time = threading.Event(), threading.Event(), []
 

@@ -17,9 +17,9 @@ from websockets.sync.client import connect
 from rlexport import Error
 from rlexport.cli import app
 from rlexport.cli.serve import _read_port
-from rlexport.server import processes
+from rlexport.server import workers
 from rlexport.server.app import create_app
-from rlexport.server.settings import ProcessSettings, Settings
+from rlexport.server.options import ProcessSettings, Settings
 from tests.cases import CARTPOLE, Case, run_cli
 from tests.server.zoo import POLE, ZOO, metric
 from tests.servers import eventually, serving
@@ -88,12 +88,12 @@ def test_a_taken_port_and_the_warning_beyond_loopback(tmp_path, monkeypatch, cap
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(Error, match="another --host or --port"),
     ):
-        processes.run(Settings(()), ProcessSettings(*taken.getsockname(), 1, 30, 0, "text", "info"))
-    monkeypatch.setattr(processes, "_bind", lambda _: socket.socket())  # Tests open no outside port.
+        workers.run(Settings(()), ProcessSettings(*taken.getsockname(), 1, 30, 0, "text", "info"))
+    monkeypatch.setattr(workers, "_bind", lambda _: socket.socket())  # Tests open no outside port.
     for host, key, warned in [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("::1", None, False)]:
         caplog.clear()
         with pytest.raises(Error, match="no artifact"):
-            processes.run(
+            workers.run(
                 Settings((tmp_path / "x",), api_key=key), ProcessSettings(host, 0, 1, 30, 0, "text", "info")
             )
         assert ("RLEXPORT_API_KEY" in caplog.text) == warned

@@ -7,11 +7,10 @@ GPUs, and runs their engines on the CPU.
 
 import os
 
-from rlexport.runtime import engines
-from rlexport.runtime.engines import gpus
+from rlexport.runtime.engines import gpus, selection
 
 FATAL = 7777
-start_engine, ruined = engines.start_engine, []
+start_engine, ruined = selection.start_engine, []
 stand_ins = [gpus.Gpu(number, "stand-in", 2**30) for number in range(int(os.environ.get("STAND_IN_GPUS", 0)))]
 
 
@@ -36,6 +35,6 @@ def start_fragile_engine(name, bundle, options, gpu):
     return engine
 
 
-engines.start_engine = start_fragile_engine
+selection.start_engine = start_fragile_engine
 if stand_ins:
-    engines.list_gpus = gpus.list_gpus = lambda: stand_ins
+    selection.list_gpus = gpus.list_gpus = lambda: stand_ins

@@ -1,1 +1,1 @@
-"""What needs the user's code or a real RLlib. That always runs in a child process."""
+"""Turning the user's code into parts of the IR, and checking them against that code."""

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from rlexport.exporter.building.graphs import in_order
-from rlexport.exporter.building.nodes import Node, literal, weight
+from rlexport.exporter.graph.lowering import in_order
+from rlexport.exporter.graph.nodes import Node, literal, weight
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array
 

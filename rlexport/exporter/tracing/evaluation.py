@@ -5,9 +5,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from rlexport.exporter.building.graphs import Plan, collect_weights, in_order
-from rlexport.exporter.building.nodes import Node, apply
-from rlexport.exporter.building.onnx_files import encode_graph
+from rlexport.exporter.graph.lowering import GraphPlan, collect_weights, encode_graph, in_order
+from rlexport.exporter.graph.nodes import Node, apply
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Graph, Tensor
 from rlexport.runtime.engines.onnx_runtime import Session
@@ -15,7 +14,7 @@ from rlexport.runtime.engines.onnx_runtime import Session
 Key = TypeVar("Key")
 
 
-class Evaluator(Generic[Key]):
+class NodeRunner(Generic[Key]):
     def __init__(self, outputs: Mapping[Key, Node]) -> None:
         named = {f"result.{at}": apply("Identity", node) for at, node in enumerate(outputs.values())}
         nodes = in_order(named.values(), {})
@@ -25,7 +24,7 @@ class Evaluator(Generic[Key]):
             tuple(_tensor(node.name, node) for node in self.inputs),
             tuple(_tensor(*item) for item in named.items()),
         )
-        plan = Plan(nodes, named, {}, interface)
+        plan = GraphPlan(nodes, named, {}, interface)
         weights, offsets = bytearray(8), {}
         for name, array in collect_weights([plan]).items():
             offsets[name] = len(weights)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rlexport.exporter.building.graphs import in_order
-from rlexport.exporter.building.nodes import Node
-from rlexport.exporter.tracing.evaluation import Evaluator
-from rlexport.exporter.tracing.scripts.nests import Path
+from rlexport.exporter.graph.lowering import in_order
+from rlexport.exporter.graph.nodes import Node
+from rlexport.exporter.tracing.evaluation import NodeRunner
 from rlexport.formats.names import tensor_name
-from rlexport.formats.samples import sample_leaf
 from rlexport.formats.spaces import Array, Box, Leaf, Space, leaves
+from rlexport.formats.spaces.sampling import sample_leaf
+from rlexport.isolation.guest.tracing.nests import Path
 
 _MOST_ROWS, _FEWEST_ROWS = 96, 24
 _MOST_NUMBERS = 2**21
@@ -23,9 +23,9 @@ def draw_samples(inputs: Mapping[Path, Node], observations: Space, actions: Spac
     numbers = sum(node.size for node in inputs.values())
     rows = int(np.clip(_MOST_NUMBERS // numbers, _FEWEST_ROWS, _MOST_ROWS))
     spaces = {tensor_name("observation", path): leaf for path, leaf in leaves(observations)}
-    evaluator = Evaluator(inputs)
+    runner = NodeRunner(inputs)
     feed = {}
-    for node in evaluator.inputs:
+    for node in runner.inputs:
         if node.name in spaces:
             feed[node.name] = _varied(spaces[node.name], random, rows)
         elif node.name == "state.previous_actions":
@@ -35,7 +35,7 @@ def draw_samples(inputs: Mapping[Path, Node], observations: Space, actions: Spac
             feed[node.name] = np.resize(np.concatenate(drawn, axis=1), (rows, *node.shape)).astype(node.dtype)
         else:
             feed[node.name] = random.normal(size=(rows, *node.shape)).astype(node.dtype)
-    samples = evaluator.run(feed)
+    samples = runner.run(feed)
     for path, node in inputs.items():
         # What a filter makes of arbitrary observations may be far from all that the model ever saw.
         if any(item.layer and item.layer.kind == "filter" for item in in_order([node], {})):

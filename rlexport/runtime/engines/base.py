@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlexport.formats.errors import Error, brief, listing
+from rlexport.errors import Error, brief, listing
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import GraphName
 from rlexport.runtime.engines.memory import read_cap

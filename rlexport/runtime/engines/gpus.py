@@ -4,7 +4,7 @@ import ctypes
 import os
 from typing import NamedTuple
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 from rlexport.runtime.engines.memory import read_cap
 
 DRIVER = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 from rlexport.formats.spaces import Array
 
 _UNITS = {

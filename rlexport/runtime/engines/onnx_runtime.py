@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle
-from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName
 from rlexport.runtime.cpus import usable_cpus

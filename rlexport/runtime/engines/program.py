@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from rlexport.formats.errors import Error, brief, listing
+from rlexport.errors import Error, brief, listing
 from rlexport.formats.spaces import Array
 
 # An operator takes its inputs by position, with None for an absent one, and its attributes by name.

@@ -5,11 +5,11 @@ from importlib.resources import files
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from rlexport.formats.errors import Error, brief
-from rlexport.formats.samples import sample
+from rlexport.errors import Error, brief
+from rlexport.formats.spaces.sampling import sample
 from rlexport.formats.spec import spec_to_json
 from rlexport.formats.summary import policy_rows, source_rows
-from rlexport.server.replies import json_response
+from rlexport.server.http.messages import json_response
 from rlexport.server.service import Service
 
 router = APIRouter(include_in_schema=False)

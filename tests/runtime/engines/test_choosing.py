@@ -9,8 +9,7 @@ import sys
 import pytest
 
 import rlexport
-from rlexport.runtime import engines
-from rlexport.runtime.engines import gpus
+from rlexport.runtime.engines import gpus, selection
 from tests.cases import run_cli
 
 OBSERVATION = [0.01, 0.02, -0.03, 0.04]
@@ -47,7 +46,7 @@ def install(monkeypatch):
     """Puts a driver, or None, in place of this machine's."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(gpus, "DRIVER", "no-such-driver")
-    engines._log_once.cache_clear()
+    selection._log_once.cache_clear()
     real = ctypes.CDLL
 
     def install(driver):
@@ -142,7 +141,7 @@ def test_each_worker_tries_its_own_gpu_first(install):
 
     def numbers(device, worker):
         return [
-            gpu.number for gpu in engines.gpus_to_try(engines.EngineOptions(device=device, worker=worker))
+            gpu.number for gpu in selection.gpus_to_try(selection.EngineOptions(device=device, worker=worker))
         ]
 
     assert [numbers("auto", worker) for worker in (0, 1, 5)] == [[0, 1, 2], [1, 2, 0], [2, 0, 1]]
@@ -266,8 +265,8 @@ def test_auto_moves_on_from_an_engine_that_lacks_a_kernel(cartpole, caplog):
     import onnx
 
     from rlexport.formats.artifact import read_bundle
-    from rlexport.runtime.engines import open_engine
     from rlexport.runtime.engines.base import EngineOptions
+    from rlexport.runtime.engines.selection import open_engine
 
     bundle = read_bundle(cartpole.path, None)
     model = onnx.load_model_from_string(bundle.graphs["act"])

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from rlexport.formats.errors import import_extra
+from rlexport.errors import import_extra
 
 # Left alone, TensorFlow takes nearly all the memory of every GPU that it sees, even to run on the CPU.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 import tensorflow as tf
 
+from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle
-from rlexport.formats.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import GraphName
 from rlexport.runtime.cpus import usable_cpus

@@ -9,7 +9,7 @@ import onnx
 import tensorflow as tf
 from tensorflow import Tensor
 
-from rlexport.formats.errors import Error
+from rlexport.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.runtime.engines.on_tensorflow.operators import OPERATORS
 from rlexport.runtime.engines.program import (

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from rlexport.formats.errors import Error, brief
+from rlexport.errors import Error, brief
 from rlexport.runtime.engines.gpus import Gpu
 
 # Held for all work on a GPU: the TF32 switches are global, and CUDA graphs share their scratch memory.

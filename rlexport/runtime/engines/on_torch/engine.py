@@ -10,8 +10,8 @@ import onnx
 import torch
 from torch import Tensor
 
+from rlexport.errors import brief
 from rlexport.formats.artifact import Bundle, decode_tensors
-from rlexport.formats.errors import brief
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import PROBES_FILE, GraphName
 from rlexport.runtime.cpus import usable_cpus

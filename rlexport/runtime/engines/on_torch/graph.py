@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rlexport.formats.errors import Error
+from rlexport.errors import Error
 from rlexport.formats.spaces import Array
 from rlexport.runtime.engines.on_torch.operators import OPERATORS
 from rlexport.runtime.engines.on_torch.shaping import INDEXING, check_indices

@@ -1,0 +1,86 @@
+"""The one exception that users catch."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+from typing import Literal
+
+Code = Literal[
+    "bad-argument",
+    "bad-observation",
+    "bad-request",
+    "bad-state",
+    "busy",
+    "code-failed",
+    "corrupt",
+    "exists",
+    "forbidden",
+    "gone",
+    "internal",
+    "io",
+    "mismatch",
+    "needs-code",
+    "needs-extra",
+    "needs-settings",
+    "needs-spaces",
+    "newer-format",
+    "no-device",
+    "no-weights",
+    "not-finite",
+    "not-found",
+    "strict",
+    "too-large",
+    "unauthorized",
+    "unsupported",
+]
+
+
+class Error(Exception):
+    """An expected failure. `code` is stable; the message says what was found and what to do."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """Quote someone else's value for a message: short, on one line, with no control characters."""
+    text = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """Quote the first few items, and count the rest."""
+    every = list(items)
+    shown = ", ".join(brief(item) for item in every[:limit])
+    return shown if len(every) <= limit else f"{shown} and {len(every) - limit} more"
+
+
+def shell_word(text: str) -> str:
+    """Quote one word of a command that the user can paste, with no control characters in it."""
+    if os.name == "nt":
+        from subprocess import list2cmdline
+
+        return list2cmdline([text])
+    if text.isprintable():
+        return shlex.quote(text)
+    data = os.fsencode(text) if os.path.lexists(text) else text.encode(errors="backslashreplace")
+    return "$'" + "".join(chr(byte) if bytes([byte]).isalnum() else f"\\{byte:03o}" for byte in data) + "'"
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise Error(
+            "needs-extra",
+            f"{purpose} needs {module}, which does not import ({error}). "
+            f"Install rlexport's `{extra}` extra: pip install '.[{extra}]' in its source folder.",
+        ) from error

@@ -1,0 +1,1 @@
+"""RLlib checkpoints, from Ray 0.7 on."""

@@ -1,0 +1,108 @@
+"""The actions that RLlib sent the environment: their space, and their clipping and rescaling."""
+
+import dataclasses
+
+from rlexport.errors import Error
+from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
+from rlexport.exporter.frontends.rllib.context import Context
+from rlexport.exporter.frontends.rllib.settings import Settings, truth
+from rlexport.exporter.graph.distributions import ActionDistribution
+from rlexport.formats.spaces import Box, Dict, Discrete, Leaf, MultiDiscrete, Space, Tuple, leaves
+from rlexport.formats.spec import Scaling
+
+
+def acted_space(space: Space, settings: Settings) -> Space:
+    """The space of the actions that RLlib really sent."""
+    if isinstance(space, Discrete) and settings.algorithm == "MADDPG":
+        return Box((space.n,), "float32", 0, 1)
+    if isinstance(space, Dict):
+        acted = Dict({key: acted_space(item, settings) for key, item in space.spaces.items()})
+        _require_right_keys(acted, settings)
+        return acted
+    if isinstance(space, Tuple):
+        return Tuple(tuple(acted_space(item, settings) for item in space.spaces))
+    if isinstance(space, Box) and not space.is_float:
+        if not settings.rule("integer_box_is_categorical"):
+            return Box(space.shape, "float32", space.low, space.high)  # It sent a Gaussian's real numbers.
+        if not space.dtype.startswith("int"):
+            raise Error(
+                "unsupported", f"The action space {space} is not supported: RLlib sends it real numbers."
+            )
+    return space
+
+
+def _require_right_keys(space: Dict, settings: Settings) -> None:
+    """Early releases draw in the space's order, and hand the results out by sorted key."""
+
+    def form(leaf: Leaf) -> tuple[object, ...]:
+        return type(leaf), leaf.shape, ActionDistribution().width(leaf), getattr(leaf, "nvec", None)
+
+    drawn, handed = ([form(leaf) for _, leaf in leaves(space, sort=sort)] for sort in (False, True))
+    if drawn != handed and not settings.rule("sorts_dict_spaces"):
+        raise Error(
+            "unsupported",
+            f"The keys of the action space {space} are not sorted, and this release then sends each member's "
+            "action under another member's key. If the environment's space had them sorted, list them sorted.",
+        )
+
+
+_POLICY_CONNECTORS = {
+    "normalize_actions": "NormalizeActionsConnector",
+    "clip_actions": "ClipActionsConnector",
+}
+
+
+def with_scaling(context: Context, distribution: ActionDistribution, space: Space) -> ActionDistribution:
+    _note_lost_entries(context, space)
+    boxes = [leaf for _, leaf in leaves(space) if isinstance(leaf, Box)]
+    if not boxes:
+        return distribution
+    settings, scaling = context.settings, _scaling(context, space)
+    if scaling == "unsquash" and not all(box.is_bounded for box in boxes if box.is_float):  # noqa: SIM102
+        if not settings.rule("unsquash_skips_unbounded"):
+            raise Error("unsupported", f"This Ray's normalize_actions sends NaN for the unbounded {space}.")
+    shifts = all(box.is_float for box in boxes) or settings.rule("unsquash_shifts_integers")
+    return dataclasses.replace(distribution, scaling=scaling, shifts_integers=shifts)
+
+
+def _note_lost_entries(context: Context, space: Space) -> None:
+    if (
+        context.checkpoint.layout == "rlmodule"
+        and any(isinstance(leaf, MultiDiscrete) for _, leaf in leaves(space))
+        and not context.settings.rule("module_has_multi_discrete_mode")
+    ):
+        context.notes.deviate(
+            "With exploration off, this RLlib fails on a MultiDiscrete action or sends only its first entry. "
+            "Here the action has every entry, each the likeliest."
+        )
+
+
+def _scaling(context: Context, space: Space) -> Scaling:
+    settings = context.settings
+    normalizer = settings.rule("normalizer")
+    has_sampler = FAMILIES[settings.algorithm] != "evolution"
+    if normalizer == "env wrapper" and isinstance(space, Box) and _option(context, "normalize_actions"):
+        return "clip-then-unsquash" if has_sampler and _option(context, "clip_actions") else "unsquash"
+    if not has_sampler:
+        return "none"
+    if normalizer == "sampler" and _option(context, "normalize_actions"):
+        # The Policy stack's connectors do both; everything else stops at the first.
+        both = _POLICY_CONNECTORS["clip_actions"] in [
+            item.name for item in context.stored.action_connectors or []
+        ]
+        return "unsquash-then-clip" if both else "unsquash"
+    return "clip" if _option(context, "clip_actions") else "none"
+
+
+def _option(context: Context, key: str) -> bool:
+    """Stored connectors count for more than the config, since they are what ran."""
+    connectors = context.stored.action_connectors
+    if connectors is not None and not context.settings.is_given(key):
+        if context.checkpoint.layout != "rlmodule":
+            return any(item.name == _POLICY_CONNECTORS[key] for item in connectors)
+        found = [item for item in connectors if item.name.endswith(".NormalizeAndClipActions")]
+        if found and key in found[0].arguments:
+            return bool(found[0].arguments[key])
+        if not found and context.stored.connectors_in_order:
+            return False
+    return truth(key, context.sampler_setting(key, inferable=False))

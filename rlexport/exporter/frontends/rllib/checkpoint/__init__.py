@@ -1,0 +1,1 @@
+"""Reading the facts that a checkpoint's files record, with no guesses."""

@@ -1,0 +1,150 @@
+"""The stored connector pipelines of both API stacks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlexport.errors import Error
+from rlexport.exporter.frontends.rllib.checkpoint.configs import plain_dict
+from rlexport.exporter.frontends.rllib.checkpoint.files import (
+    COPY_AGAIN,
+    load_dict,
+    quoted,
+    state_file,
+    subfolders,
+    wrap_errors,
+)
+from rlexport.exporter.frontends.rllib.checkpoint.filters import read_filter_state
+from rlexport.exporter.frontends.rllib.checkpoint.spaces import read_space
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector, Filter
+from rlexport.exporter.safe_load.limits import Budget
+from rlexport.exporter.safe_load.stubs import class_name, kind_of
+from rlexport.formats.spaces import Box, leaves
+
+CONSTRUCTOR_FILE = "class_and_ctor_args.pkl"
+_POLICY_PIPELINES = ("AgentConnectorPipeline", "ActionConnectorPipeline")
+_POLICY_FILTERS = (
+    "MeanStdObservationFilterAgentConnector",
+    "ConcurrentMeanStdObservationFilterAgentConnector",
+)
+_FILTER = "ray.rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter"
+_RESHAPING = {"FlattenObservations", "FrameStacking", "PrevActionsPrevRewards"}
+_PIPELINES = (
+    "ray.rllib.connectors.connector_pipeline_v2.ConnectorPipelineV2",
+    "ray.rllib.connectors.env_to_module.env_to_module_pipeline.EnvToModulePipeline",
+    "ray.rllib.connectors.module_to_env.module_to_env_pipeline.ModuleToEnvPipeline",
+)
+
+
+def read_policy_connectors(stored: Any) -> list[Connector]:
+    """Read one side of a Policy's `connector_configs`: nested pairs of a name and its parameters."""
+    budget = Budget("a pipeline")
+
+    def walk(pair: Any, depth: int) -> Iterator[Connector]:
+        budget.visit(depth)
+        name, parameters = pair
+        if not isinstance(name, str):
+            raise ValueError(f"a connector's name is stored as {kind_of(name)}")
+        if name in _POLICY_PIPELINES:
+            for child in parameters:
+                yield from walk(child, depth + 1)
+        elif name in _POLICY_FILTERS:
+            yield Connector(name, filters={None: read_filter_state(parameters)})
+        else:
+            yield Connector(name, plain_dict(parameters) if isinstance(parameters, dict) else {})
+
+    return [] if stored is None else list(walk(stored, 0))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    connectors: list[Connector]
+    in_order: bool
+    spaces: tuple[Any, ...]  # The observation and action space that it takes, still as they are stored.
+    leftovers: list[Path]  # The folders of connectors that only an earlier save had.
+
+
+def read_constructor(folder: Path) -> tuple[Any, tuple[Any, ...], dict[Any, Any]]:
+    """The class of a checkpointed component, its positional arguments and its keyword arguments."""
+    with wrap_errors(folder / CONSTRUCTOR_FILE):
+        return constructor_parts(load_dict(folder / CONSTRUCTOR_FILE))
+
+
+def constructor_parts(stored: dict[Any, Any]) -> tuple[Any, tuple[Any, ...], dict[Any, Any]]:
+    args, kwargs = stored["ctor_args_and_kwargs"]
+    return stored["class"], tuple(args), dict(kwargs)
+
+
+def read_pipeline(folder: Path, *, has_own: bool) -> Pipeline:
+    """Read a ConnectorV2 pipeline's folder. `has_own` is whether the config adds connectors to the usual ones."""
+    _, spaces, kwargs = read_constructor(folder)
+    in_order, saved = "connectors" in kwargs, subfolders(folder)
+    with wrap_errors(folder):
+        if in_order:
+            listed = kwargs["connectors"]
+            names = {(class_name(cls) or "").rpartition(".")[2] for cls, _, _ in listed}
+            live = [child for child in saved if child.name in names]
+        else:  # Before Ray 2.39 there is only a folder for each, and its arguments are just the spaces.
+            live = [child for child in saved if _is_live(child, saved, has_own)]
+            listed = [(read_constructor(child)[0], (), {}) for child in live]
+        connectors = list(_walk(listed, folder, Budget("a pipeline"), 0))
+    return Pipeline(connectors, in_order, spaces, [child for child in saved if child not in live])
+
+
+def _is_live(folder: Path, saved: list[Path], has_own: bool) -> bool:
+    """Whether a connector's folder is of the last save, where the pipeline does not list its connectors.
+
+    Only a filter can be left over unnoticed, since the others change the observation's shape. It is live if
+    another connector records its result, which is bounded by its clip value, as the space that it takes.
+    """
+    if folder.name != "MeanStdFilter":
+        return has_own or folder.name not in _RESHAPING
+    limit = next(iter(_filters(folder).values())).clip or math.inf
+    taken = (read_space(read_constructor(other)[1][0]) for other in saved if other != folder)
+    boxes = (leaf for space in taken for _, leaf in leaves(space) if isinstance(leaf, Box))
+    if any(np.allclose(np.abs(box.bounds()), limit if box.is_float else np.floor(limit)) for box in boxes):
+        return True
+    if has_own and {"FlattenObservations", "PrevActionsPrevRewards"} <= {other.name for other in saved}:
+        # The filter may have fed the first of two FlattenObservations, whose folder the second replaced.
+        raise Error(
+            "unsupported",
+            f"The files don't tell whether {quoted(folder)} is left from an earlier save. If the last run had "
+            "no MeanStdFilter, convert a copy without that folder.",
+        )
+    return False
+
+
+def _walk(listed: Any, folder: Path, budget: Budget, depth: int) -> Iterator[Connector]:
+    has_filter = False
+    for cls, args, kwargs in listed:
+        budget.visit(depth)
+        if (name := class_name(cls)) is None:
+            raise ValueError(f"a connector's class is stored as {kind_of(cls)}")
+        own_folder = folder / name.rpartition(".")[2]  # Used only for RLlib's own names.
+        if name in _PIPELINES and "connectors" in kwargs:
+            yield from _walk(kwargs["connectors"], own_folder, budget, depth + 1)
+            continue
+        if name == _FILTER and has_filter:
+            raise Error(
+                "unsupported",
+                "The pipeline has two MeanStdFilters. RLlib saves both into one folder, so the statistics "
+                "of the first are lost.",
+            )
+        has_filter |= name == _FILTER
+        plain = plain_dict({"args": tuple(args), "kwargs": dict(kwargs)})
+        filters = _filters(own_folder) if name == _FILTER else {}
+        yield Connector(name, dict(plain["kwargs"]), tuple(plain["args"]), filters)
+
+
+def _filters(folder: Path) -> dict[str | None, Filter]:
+    if (file := state_file(folder, "state")) is None:
+        raise Error(
+            "corrupt", f"The MeanStdFilter's statistics are missing from {quoted(folder)}. {COPY_AGAIN}"
+        )
+    with wrap_errors(file):
+        states = load_dict(file).items()
+        return {None if agent is None else str(agent): read_filter_state(state) for agent, state in states}

@@ -1,0 +1,147 @@
+"""One RLModule's folder, and the folder of a MultiRLModule."""
+
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlexport.errors import Error, brief
+from rlexport.exporter.frontends.rllib.checkpoint.configs import fields_of
+from rlexport.exporter.frontends.rllib.checkpoint.connectors import CONSTRUCTOR_FILE, read_constructor
+from rlexport.exporter.frontends.rllib.checkpoint.files import (
+    COPY_AGAIN,
+    collect_errors,
+    load,
+    load_json,
+    quoted,
+    state_file,
+    state_files,
+    subfolders,
+    wrap_errors,
+)
+from rlexport.exporter.frontends.rllib.checkpoint.specs import add_module_spec, noted_space, policy_id
+from rlexport.exporter.frontends.rllib.checkpoint.stored import StoredPolicy
+from rlexport.exporter.frontends.rllib.checkpoint.weights import policy_from_weights
+from rlexport.exporter.safe_load.stubs import class_name
+
+EARLY_MARKER = "rl_module_metadata.json"  # What a module had before it had a constructor file.
+# Where the modules' folders lie below an algorithm's checkpoint.
+MODULE_PLACES = (
+    ("learner_group", "learner", "rl_module"),
+    ("learner", "learner", "rl_module"),
+    ("learner", "module_state"),
+)
+# An algorithm's config has none of these.
+_MODULE_FIELDS = {"catalog_class", "catalog_class_path", "rl_module_specs", "modules"}
+_CONTAINERS = (
+    "ray.rllib.core.rl_module.multi_rl_module.MultiRLModule",
+    "ray.rllib.core.rl_module.marl_module.MultiAgentRLModule",
+)
+
+
+def modules_folder(path: Path, places: Sequence[tuple[str, ...]] = MODULE_PLACES) -> Path | None:
+    """The folder of modules in a checkpoint of an algorithm, of its learner group or of a learner."""
+    tails = [place[start:] for place in places for start in range(len(place))]
+    return next((folder for tail in tails if subfolders(folder := path.joinpath(*tail))), None)
+
+
+def is_module(folder: Path) -> bool:
+    has_weights = bool(state_files(folder, "module_state"))
+    return (folder / EARLY_MARKER).is_file() or (has_weights and (folder / CONSTRUCTOR_FILE).is_file())
+
+
+def saved_last_by_module(folder: Path) -> bool:
+    """Whether the constructor file, which every save to a folder replaces, is a module's."""
+    if state_files(folder, "module_state"):
+        with suppress(Error), wrap_errors(folder):
+            return bool(_module_fields(folder)[1].keys() & _MODULE_FIELDS)
+    return False
+
+
+def member_ids(folder: Path, configured: Set[str] = frozenset()) -> tuple[list[str], list[Path]]:
+    """Return the ids of a MultiRLModule's modules, and the folders that earlier saves left.
+
+    `configured` are the ids in the algorithm's config. Where neither that nor the container lists any, as
+    when their files are missing, every folder counts.
+    """
+    listed = listed_modules(folder)
+    saved = {item.name: item for item in subfolders(folder)}
+    if not listed:
+        listed = saved.keys() & configured or set(saved)
+    members = sorted(listed | (saved.keys() & configured))
+    return members, [item for name, item in saved.items() if name not in members and is_module(item)]
+
+
+def read_members(folder: Path, names: Iterable[str]) -> dict[str, StoredPolicy]:
+    """Read these modules of a MultiRLModule."""
+    container, saved = _container(folder)[0], {item.name: item for item in subfolders(folder)}
+    policies = {}
+    for name in names:
+        if name in saved:
+            policies[name] = read_module(saved[name])
+        else:
+            message = (
+                f"{quoted(folder)} lists the module {brief(name)}, whose folder is missing. {COPY_AGAIN}"
+            )
+            policies[name] = StoredPolicy(None, problems=[Error("corrupt", message)])
+        if container not in (None, *_CONTAINERS):
+            message = (
+                f"The modules run inside {brief(container, 160)}, whose code may change what goes into them "
+                "and what comes out. Only RLlib's own MultiRLModule is supported."
+            )
+            policies[name].problems.append(Error("unsupported", message))
+    return policies
+
+
+def listed_modules(folder: Path) -> set[str]:
+    return _container(folder)[1]
+
+
+def _container(folder: Path) -> tuple[str | None, set[str]]:
+    """The MultiRLModule's class and its modules' ids, as far as its own files tell."""
+    cls, listed = None, set()
+    with suppress(Error), wrap_errors(folder):
+        if (folder / EARLY_MARKER).is_file():
+            spec = load_json(folder / EARLY_MARKER)["module_spec_dict"]
+            cls, members = spec["marl_module_class"], spec["module_specs"]
+        else:
+            cls, args, kwargs = read_constructor(folder)
+            members = kwargs.get("rl_module_specs") or fields_of(args[0])["modules"]
+        listed = set(map(policy_id, members))
+    return class_name(cls), listed
+
+
+def read_module(folder: Path) -> StoredPolicy:
+    policy = StoredPolicy(None)
+    with collect_errors(policy.problems, folder):
+        policy = policy_from_weights(load(_weights_file(folder)))
+    with collect_errors(policy.problems, folder):
+        cls, fields = _module_fields(folder)
+        policy.class_name = policy.module_class = class_name(cls)
+        add_module_spec(policy, fields)
+        policy.model_observation_space = noted_space(policy, fields.get("observation_space"), "observation")
+        policy.model_action_space = noted_space(policy, fields.get("action_space"), "action")
+    return policy
+
+
+def _module_fields(folder: Path) -> tuple[Any, dict[Any, Any]]:
+    """Return a module's class and what it was built with."""
+    if (folder / EARLY_MARKER).is_file():
+        spec = load_json(folder / EARLY_MARKER)["module_spec_dict"]
+        return spec["module_class"], spec["module_config"]
+    cls, args, fields = read_constructor(folder)
+    if "observation_space" not in fields:  # Before Ray 2.38 an RLModuleConfig holds everything.
+        fields = fields_of(args[0] if args else fields.get("config", fields))
+    return cls, fields
+
+
+def _weights_file(folder: Path) -> Path:
+    early = folder / "module_state_dir"
+    if (early / "module_state.index").is_file():
+        raise Error(
+            "unsupported",
+            f"{quoted(early)} holds a TensorFlow RLModule in TensorFlow's own checkpoint format, which is "
+            "not supported. Where the algorithm's checkpoint has a `policies` folder, convert that.",
+        )
+    place = early if early.is_dir() else folder
+    return state_file(place, "module_state") or place / "module_state.pkl"

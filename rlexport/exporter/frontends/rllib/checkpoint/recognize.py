@@ -1,0 +1,116 @@
+"""Tell a checkpoint by its files' names and first bytes. Marker files are not needed."""
+
+import os
+import re
+from pathlib import Path
+
+from rlexport.exporter.frontends.rllib.checkpoint.connectors import CONSTRUCTOR_FILE
+from rlexport.exporter.frontends.rllib.checkpoint.files import (
+    LFS_POINTER,
+    STATE_SUFFIXES,
+    state_files,
+    subfolders,
+)
+from rlexport.exporter.frontends.rllib.checkpoint.modules import EARLY_MARKER, MODULE_PLACES, modules_folder
+
+DICT_FILE = "dict_checkpoint.pkl"
+_STEMS = ("algorithm_state", "policy_state", "module_state")
+# A path to one of these stands for its folder.
+_FOLDER_FILES = frozenset(
+    {stem + suffix for stem in (*_STEMS, "state") for suffix in STATE_SUFFIXES}
+    | {CONSTRUCTOR_FILE, EARLY_MARKER, "rllib_checkpoint.json", "metadata.json", "learner_state.json"}
+)
+_TUNE_FILES = (".is_checkpoint", ".tune_metadata")
+_POLICY_PLACES = (("policies",), *MODULE_PLACES)
+ALGORITHM_PARTS = (
+    "policies", "learner", "learner_group", "env_runner", "eval_env_runner",
+    "env_to_module_connector", "module_to_env_connector",
+)  # fmt: skip
+_RENAMED_SUFFIXES = ("", ".pkl", ".pickle", ".ckpt", ".bin", ".pt")
+# The first key of a pickled state, with the length that precedes it.
+_FIRST_KEYS = (b"\x06worker", b"\x06\0\0\0worker", b"\x07weights", b"\x07\0\0\0weights")
+
+
+def is_checkpoint_folder(folder: Path) -> bool:
+    """Whether this is a checkpoint of Ray 2.1 or later, or the part of one that holds weights."""
+    return (
+        any(state_files(folder, stem) for stem in _STEMS)
+        or any(
+            (folder / name).is_file() for name in (CONSTRUCTOR_FILE, EARLY_MARKER, "rllib_checkpoint.json")
+        )
+        or any(state_files(item, "policy_state") for item in subfolders(folder / "policies"))
+        or _holds_modules(modules_folder(folder))
+        or (number_in(folder.name) is not None and has_algorithm_parts(folder))  # It is being written.
+    )
+
+
+def has_algorithm_parts(folder: Path) -> bool:
+    return any((folder / name).is_dir() for name in ALGORITHM_PARTS)
+
+
+def _holds_modules(folder: Path | None) -> bool:
+    return folder is not None and any(
+        state_files(item, "module_state") or (item / EARLY_MARKER).is_file() for item in subfolders(folder)
+    )
+
+
+def single_files(folder: Path) -> list[Path]:
+    """The files in a folder that are checkpoints by themselves, whatever they have been renamed to."""
+    return sorted(item for item in folder.iterdir() if _is_single_file(item))
+
+
+def _is_single_file(file: Path) -> bool:
+    name = file.name.lower()
+    is_named_so = name.startswith("checkpoint") and not file.suffix
+    if name.startswith(".") or not (file.suffix in _RENAMED_SUFFIXES or "checkpoint" in name):
+        return False
+    if name.endswith(".tune_metadata") or not file.is_file():
+        return False
+    if name == DICT_FILE or re.fullmatch(r"checkpoint-\d+", name):
+        return True
+    try:
+        with file.open("rb") as stream:
+            head = stream.read(40)
+    except OSError:
+        return False
+    if is_named_so:
+        return not head or head.startswith((LFS_POINTER, b"\x80"))
+    return head.startswith(b"\x80") and any(key in head for key in _FIRST_KEYS)
+
+
+def number_in(name: str) -> int | None:
+    """The number in a name such as `checkpoint_000012`. That in `seed_3` is no place in a series."""
+    found = re.fullmatch(r"(?i)(?:checkpoint|ckpt|iter|iteration|step|epoch)[-_]?(\d{1,18})", name)
+    return int(found[1]) if found else None
+
+
+def named_checkpoint(path: Path) -> Path:
+    """A marker or a state file with a fixed name stands for what it belongs to."""
+    if path.is_file():
+        if path.name not in _FOLDER_FILES and path.name not in _TUNE_FILES:
+            described = path.with_name(path.name.removesuffix(".tune_metadata"))
+            return described if described.is_file() else path
+        path = path.parent
+    return path.parent if path.name == "module_state_dir" else path
+
+
+def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
+    """The checkpoint that a path is part of, and the policy that the path picks, if it picks one.
+
+    A policy's or a module's folder lacks what the algorithm keeps for it, such as filters and connectors.
+    """
+    path = named_checkpoint(Path(os.path.abspath(path)))
+    for place in (path, path.resolve()):  # A link may lead into a checkpoint.
+        for depth, root in enumerate(place.parents[:4], 1):
+            inside = place.parts[-depth:]
+            if place.is_dir() and is_algorithm(root):
+                if inside[:-1] in _POLICY_PLACES:
+                    return root, place.name
+                if any(inside == known[:depth] for known in (*_POLICY_PLACES, ("env_runner",))):
+                    return root, None
+    return path, None
+
+
+def is_algorithm(folder: Path) -> bool:
+    has_modules = (folder / "learner_group").is_dir() and (folder / CONSTRUCTOR_FILE).is_file()
+    return has_modules or bool(state_files(folder, "algorithm_state"))

@@ -1,0 +1,41 @@
+"""What one policy's IR is built from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlexport.exporter.frontends.rllib.activations import activation
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint, StoredPolicy
+from rlexport.exporter.frontends.rllib.notes import Notes
+from rlexport.exporter.frontends.rllib.settings import ABSENT, Settings
+from rlexport.exporter.graph.distributions import ActionDistribution
+from rlexport.exporter.graph.nodes import Node
+from rlexport.exporter.options import ConvertOptions
+
+
+@dataclass(frozen=True)
+class Context:
+    checkpoint: Checkpoint
+    policy_id: str
+    stored: StoredPolicy
+    options: ConvertOptions
+    settings: Settings
+    notes: Notes
+
+    def sampler_setting(self, key: str, *, inferable: bool = True) -> Any:
+        """An option that RLlib's sampler takes from the algorithm, even where a policy has its own value."""
+        stored = self.stored
+        if self.settings.is_given(key) or not stored.sampler_config:
+            return self.settings.get(key, inferable=inferable)
+        return stored.sampler_config.get(key, self.settings.default(key))
+
+    def activation(self, key: str, default: Any = ABSENT) -> str:
+        return activation(key, self.settings.get(key, default, inferable=False))
+
+
+@dataclass(frozen=True)
+class Network:
+    """What an algorithm makes of the model's input. The rule's scaling is filled in later."""
+
+    dist_inputs: Node
+    value: Node | None = None
+    distribution: ActionDistribution = field(default_factory=ActionDistribution)

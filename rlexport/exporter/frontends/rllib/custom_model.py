@@ -1,0 +1,294 @@
+"""A policy whose network is the user's code: what goes into its trace, and what is made of the result."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rlexport.errors import Error, listing
+from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
+from rlexport.exporter.frontends.rllib.checkpoint.spaces import read_space
+from rlexport.exporter.frontends.rllib.context import Context, Network
+from rlexport.exporter.frontends.rllib.custom_parts import custom_parts
+from rlexport.exporter.frontends.rllib.policy_stack.continuous_control import sac_distribution
+from rlexport.exporter.frontends.rllib.policy_stack.exploration import exploration_tensors
+from rlexport.exporter.frontends.rllib.policy_stack.inputs import ModelInput
+from rlexport.exporter.frontends.rllib.policy_stack.lstm import previous_actions
+from rlexport.exporter.frontends.rllib.shared_layers import GREEDY, action_count
+from rlexport.exporter.frontends.rllib.versions import parse_version
+from rlexport.exporter.graph.distributions import ActionDistribution, raw_action
+from rlexport.exporter.graph.layers import scalar
+from rlexport.exporter.graph.nodes import Node, cast, flatten, reshape
+from rlexport.exporter.graph.recurrent import previous_reward
+from rlexport.exporter.graph.transforms import Feature, Features, members
+from rlexport.exporter.safe_load.stubs import Stub, class_name, kind_of
+from rlexport.exporter.tracing.tracer import in_worker, trace
+from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
+from rlexport.formats.spec import Layer
+from rlexport.isolation.guest.tracing import nests
+from rlexport.isolation.guest.tracing.configs import NAME, OBJECT, SPACE
+from rlexport.isolation.guest.tracing.messages import TraceRequest, TraceResult
+
+_TRACED_FAMILIES = ("actor-critic", "policy-gradient", "dqn", "simple-q", "sac")
+_MODULE_DISTRIBUTIONS: dict[str | None, ActionDistribution] = {
+    "gaussian": ActionDistribution(),
+    "squashed-gaussian": ActionDistribution("squashed-gaussian", squashes_mode=False),
+}
+_KEPT_TYPES = ("bool", "int32")  # A graph's input has them as int64, and a model may count on its own.
+
+
+def custom_network(
+    context: Context,
+    framework: str,
+    features: Features,
+    inputs: ModelInput | None,
+    spaces: tuple[Space, Space],
+    wrapped: bool,
+) -> Network:
+    """`inputs` is None behind connectors. `wrapped`: whether Atari wrappers took the preprocessor's place."""
+    stored, settings, space = context.stored, context.settings, spaces[1]
+    family = FAMILIES[settings.algorithm]
+    _require_traceable(context, framework)
+    distribution = ActionDistribution()
+    if family in ("dqn", "simple-q"):
+        action_count(space)  # Refuses other spaces, for which Q-values would pass as the action itself.
+        distribution = GREEDY
+    elif family == "sac":
+        squashed = _MODULE_DISTRIBUTIONS["squashed-gaussian"] if isinstance(space, Box) else distribution
+        distribution = squashed if stored.module_class else sac_distribution(settings, space)
+    config = model_config(context)
+    given = {
+        "obs": features,
+        "parts": inputs.parts if inputs and isinstance(spaces[0], Dict | Tuple) else None,
+    }
+    nodes = nests.apply(_model_node, given) | {"reward": inputs.reward if inputs else previous_reward()}
+    if nodes["parts"] is None:
+        del nodes["parts"]
+    custom: dict[str, str | None] = {}
+    if not stored.module_class:
+        nodes["previous_action"] = _previous_action(context, space)
+        shared = settings.get(
+            "vf_share_layers"
+        )  # PPO once had an option of its own, which overrode the model's.
+        config["model"]["vf_share_layers"] = (
+            shared if isinstance(shared, bool) else settings.flag("model.vf_share_layers")
+        )
+        custom = {**custom_classes(config)} or {"model.custom_model": None}
+    request = TraceRequest(
+        code=str(context.options.code),
+        framework=framework,
+        family=family,
+        policy_id=context.policy_id,
+        weights=stored.weights,
+        spare=_spare_tensors(context, framework),
+        has_one_model=_has_one_model(context),
+        config=config,
+        custom=custom,
+        module_class=stored.module_class or "",
+        catalog_class=stored.catalog_class or "",
+        observation_space=msgspec.to_builtins(spaces[0]),
+        model_space=msgspec.to_builtins(_model_space(context, features)),
+        action_space=msgspec.to_builtins(space),
+        num_outputs=distribution.width(space),
+        wrapped=wrapped,
+        preprocessed=bool(inputs and inputs.whole) and not settings.flag("_disable_preprocessor_api"),
+        dtypes={
+            path: item.leaf.dtype
+            for path, item in nests.flatten(given).items()
+            if isinstance(item.leaf, Box) and item.leaf.dtype in _KEPT_TYPES and item.node.dtype == "int64"
+        },
+    )
+    outputs, result = trace(in_worker("trace", context.options.python), request, nodes, spaces)
+    _take_notes(context, result)
+    return _network(outputs, _MODULE_DISTRIBUTIONS.get(result.distribution, distribution), space)
+
+
+def _require_traceable(context: Context, framework: str) -> None:
+    stored, settings = context.stored, context.settings
+    family = FAMILIES[settings.algorithm]
+    if stored.weights is None:
+        raise Error("no-weights", "The checkpoint holds no weights for this policy.")
+    refusals = {
+        f"under {settings.algorithm}": family not in _TRACED_FAMILIES,
+        "whose weights are one nameless vector": isinstance(stored.weights, np.ndarray),
+        "that is a TensorFlow RLModule": bool(stored.module_class) and framework != "torch",
+        "with DQN's noisy layers": family == "dqn" and not stored.module_class and settings.flag("noisy"),
+        "with a custom action distribution under DQN or SAC": family in ("dqn", "sac")
+        and bool(settings.get("model.custom_action_dist", None)),
+    }
+    for what, applies in refusals.items():
+        if applies:
+            names = listing(name for _, name in custom_parts(context))
+            raise Error("unsupported", f"A custom model ({names or '--code'}) {what} is not supported.")
+
+
+def _spare_tensors(context: Context, framework: str) -> str:
+    """A pattern for the stored tensors that the model need not have: a target's, and the exploration's."""
+    torch, tensorflow = exploration_tensors(context)
+    if framework == "torch":
+        return torch
+    algorithm = context.settings.algorithm
+    has_targets = FAMILIES[algorithm] in ("dqn", "simple-q", "sac") or algorithm == "APPO"
+    return ".*" if has_targets else tensorflow
+
+
+def _has_one_model(context: Context) -> bool:
+    """Whether a class that the user names can only be meant for this policy's."""
+    names = set()
+    for policy_id in context.options.policies or context.checkpoint.policies:
+        stored = context.checkpoint.policies[policy_id]
+        model = stored.config.get("model")
+        custom = class_name(model.get("custom_model")) if isinstance(model, dict) else None
+        if custom or stored.module_class:
+            names.add((custom, stored.module_class, stored.catalog_class))
+    return len(names) <= 1
+
+
+def _model_node(feature: Feature) -> Node:
+    """RLlib gives a model no float64."""
+    return cast(feature.node) if feature.node.dtype == "float64" else feature.node
+
+
+def _model_space(context: Context, features: Features) -> Space:
+    """A module that keeps only a member of its Dict, as action masking does, saves that member's space."""
+    recorded = context.stored.model_observation_space
+    shapes = [member.node.shape for member in members(features)]
+    if recorded and [leaf.shape for _, leaf in leaves(recorded, sort=True)] == shapes:
+        return recorded
+
+    def space_of(part: Features) -> Space:
+        if isinstance(part, Feature):
+            return part.leaf
+        return (
+            Dict({key: space_of(item) for key, item in part.items()})
+            if isinstance(part, dict)
+            else Tuple(tuple(map(space_of, part)))
+        )
+
+    return space_of(features)
+
+
+def _previous_action(context: Context, space: Space) -> Any:
+    """As the sampler has it: raw, and flat if the space is nested."""
+    flat = flatten(previous_actions(space, 1, one_hot=False))
+    if isinstance(space, Dict | Tuple) and not context.settings.flag("_disable_action_flattening", False):
+        return flat
+    parts, start = {}, 0
+    for path, leaf in leaves(space, sort=True):
+        raw = raw_action(path, leaf)
+        parts[path] = cast(reshape(flat[start : start + raw.size], *raw.shape), raw.dtype)
+        start += raw.size
+    return nest(space, (parts[path] for path, _ in leaves(space)))
+
+
+def _take_notes(context: Context, result: TraceResult) -> None:
+    settings, notes, trained = context.settings, context.notes, context.checkpoint.ray_version
+    if not (settings.recorded or context.stored.module_class or settings.is_given("model.custom_model")):
+        notes.assume(
+            "Nothing records the model's config, so the code got RLlib's defaults for all that --set does not give.",
+            "--set model.custom_model=NAME",
+        )
+    traced_under = result.ray_version
+    trained = str(context.options.settings.get("ray_version") or trained or "")
+    if traced_under and trained and parse_version(traced_under)[:2] != parse_version(trained)[:2]:
+        notes.assume(
+            f"The model was trained under Ray {trained} and traced under {traced_under}. What it uses of RLlib is "
+            "assumed to compute the same in both.",
+            "--python PATH",
+        )
+    rule = "module_acts_in_eval_mode" if context.stored.module_class else "torch_policy_acts_in_eval_mode"
+    if result.depends_on_mode and not settings.rule(rule):
+        notes.deviate(
+            "This RLlib acts with the model in training mode, so with dropout and each batch's own statistics. "
+            "Here it is in evaluation mode."
+        )
+
+
+def _network(outputs: dict[nests.Path, Node], distribution: ActionDistribution, space: Space) -> Network:
+    dist_inputs, value = outputs["dist_inputs",], outputs.get(("value",))
+    dist_inputs = cast(dist_inputs)
+    dist_inputs.layer = Layer("model", "traced", dist_inputs.shape)
+    actions = {path[1:]: node for path, node in outputs.items() if path[0] == "action"}
+    if actions:
+        wanted = {path: raw_action(path, leaf) for path, leaf in leaves(space)}
+        sizes = [{path: node.size for path, node in side.items()} for side in (actions, wanted)]
+        if sizes[0] != sizes[1]:
+            raise Error(
+                "unsupported", f"The model's actions have the sizes {sizes[0]}, which does not fit {space}."
+            )
+        chosen = {
+            raw.name: cast(reshape(actions[path], *raw.shape), raw.dtype) for path, raw in wanted.items()
+        }
+        distribution = ActionDistribution("deterministic", traced=chosen)
+    elif dist_inputs.size != distribution.width(space):
+        raise Error(
+            "mismatch",
+            f"The model gives {dist_inputs.size} numbers, and the distribution for {space} takes "
+            f"{distribution.width(space)}.",
+        )
+    return Network(dist_inputs, scalar(cast(value)) if value and value.size == 1 else None, distribution)
+
+
+# What RLlib reads while it builds a model. SAC's sections were renamed, so each goes under both names.
+_KEYS = (
+    "model", "hiddens", "dueling", "num_atoms", "noisy", "sigma0", "v_min", "v_max", "exploration_config",
+    "twin_q", "initial_alpha", "target_entropy", "use_state_preprocessor",
+)  # fmt: skip
+_SECTIONS = (("policy_model", "policy_model_config"), ("Q_model", "q_model_config"))
+_CLASS_OPTIONS = ("custom_model", "custom_action_dist")
+
+
+def model_config(context: Context) -> dict[str, Any]:
+    """The stored options with --set over them. The child adds its RLlib's defaults."""
+    stored = context.stored
+    config = {key: _plain(stored.config[key], key) for key in _KEYS if key in stored.config}
+    if stored.model_config is not None or not isinstance(config.get("model"), dict):
+        config["model"] = _plain(stored.model_config or {}, "model")
+    for names in _SECTIONS:
+        sections = [stored.config[name] for name in names if isinstance(stored.config.get(name), dict)]
+        config |= dict.fromkeys(names, _plain(sections[-1] if sections else {}, names[0]))
+    for key, value in context.options.settings.items():
+        *parents, last = key.split(".")
+        if key.partition(".")[0] in (*_KEYS, *config) and context.settings.is_given(key):
+            place = config
+            for parent in parents:
+                if not isinstance(place.get(parent), dict) or place[parent].keys() & {NAME, OBJECT, SPACE}:
+                    place[parent] = {}
+                place = place[parent]
+            place[last] = _plain(value, key)
+    return config
+
+
+def custom_classes(config: dict[str, Any]) -> dict[str, str]:
+    """What the config calls each of the user's classes, by dotted key."""
+    sections = ("model", *(name for names in _SECTIONS for name in names))
+    options = {f"{name}.{option}": config[name].get(option) for name in sections for option in _CLASS_OPTIONS}
+    return {
+        key: str(value[NAME][0] if isinstance(value, dict) and NAME in value else value)
+        for key, value in options.items()
+        if value
+    }
+
+
+def _plain(value: Any, key: str) -> Any:
+    if isinstance(value, Mapping):
+        items = ((name, item) for name, item in value.items() if isinstance(name, str | int | float | None))
+        return {name: _plain(item, f"{key}.{name}") for name, item in items}
+    if isinstance(value, list | tuple):
+        parts = [_plain(item, key) for item in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, str) and re.fullmatch(r"<class '.*'>", value):  # As JSON has it.
+        return {NAME: (class_name(value), key)}
+    if isinstance(value, Stub) and value.origin is None:
+        return {NAME: (value.name, key)}
+    if isinstance(value, Stub) and value.name.startswith(("gym.spaces.", "gymnasium.spaces.")):
+        try:
+            return {SPACE: msgspec.to_builtins(read_space(value))}
+        except Error:
+            return {OBJECT: (kind_of(value), key)}
+    if isinstance(value, str | bytes | int | float | np.number | np.bool_ | None):
+        return value
+    is_numbers = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    return value if is_numbers else {OBJECT: (kind_of(value), key)}

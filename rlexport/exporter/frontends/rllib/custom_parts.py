@@ -1,0 +1,63 @@
+"""Naming every part of a policy that is not RLlib's own, since its weights may look like a stock one's."""
+
+from rlexport.errors import Error, brief
+from rlexport.exporter.frontends.rllib.algorithms import known_name
+from rlexport.exporter.frontends.rllib.context import Context
+from rlexport.exporter.frontends.rllib.module_stack.connectors import is_built_in as is_module_connector
+from rlexport.exporter.frontends.rllib.policy_stack.exploration import EXPLORATIONS, exploration
+from rlexport.exporter.frontends.rllib.policy_stack.inputs import CONNECTORS as POLICY_CONNECTORS
+from rlexport.exporter.safe_load.stubs import class_name
+
+_STOCK = "ray.rllib.algorithms."
+_MODEL_OPTIONS = {
+    "model.custom_model": "model",
+    "policy_model.custom_model": "model",
+    "model.custom_action_dist": "action distribution",
+}
+
+
+def custom_parts(context: Context) -> list[tuple[str, object]]:
+    """The kind and name of each part that tracing the user's code can supply."""
+    stored = context.stored
+    values = ((kind, context.settings.get(key, None)) for key, kind in _MODEL_OPTIONS.items())
+    parts = [(kind, class_name(value) or value) for kind, value in values if value]
+    if stored.module_class and not (
+        stored.module_class.startswith(_STOCK) and known_name(stored.module_class)
+    ):
+        parts.append(("RLModule", stored.module_class))
+    if stored.catalog_class and not stored.catalog_class.startswith(_STOCK):
+        parts.append(("catalog", stored.catalog_class))
+    return parts
+
+
+def is_traced(context: Context) -> bool:
+    """Files that record no config can't show that the model is custom, so there the user's word counts."""
+    is_open = not (context.settings.recorded or context.stored.module_class)
+    return context.options.code is not None and (is_open or bool(custom_parts(context)))
+
+
+def refuse_custom_parts(context: Context) -> None:
+    stored, notes = context.stored, context.notes
+
+    def unsupported(kind: str, name: object) -> None:
+        notes.refuse(
+            Error(
+                "unsupported", f"The {kind} {brief(name, 160)} is not supported, and it can change actions."
+            )
+        )
+
+    for kind, name in custom_parts(context) if context.options.code is None else []:
+        notes.refuse(
+            Error(
+                "needs-code",
+                f"The policy has a custom {kind}, {brief(name, 160)}, whose code is not in the checkpoint. "
+                "Name the file that defines it: --code model.py",
+            )
+        )
+    if preprocessor := context.settings.get("model.custom_preprocessor", None):
+        unsupported("preprocessor", class_name(preprocessor) or preprocessor)
+    for connector in (stored.observation_connectors or []) + (stored.action_connectors or []):
+        if connector.name not in POLICY_CONNECTORS and not is_module_connector(connector):
+            unsupported("connector", connector.name)
+    if not stored.module_class and exploration(context) not in EXPLORATIONS:
+        unsupported("exploration", exploration(context))

@@ -1,0 +1,181 @@
+"""The RLlib frontend: the IR of a checkpoint's policies, or one error that covers them all."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from rlexport.errors import Error, brief, listing, shell_word
+from rlexport.exporter.frontends.environments import shown_env
+from rlexport.exporter.frontends.given_spaces import read_spaces
+from rlexport.exporter.frontends.registry import Inspection
+from rlexport.exporter.frontends.rllib.algorithms import known_name
+from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
+from rlexport.exporter.frontends.rllib.context import Context
+from rlexport.exporter.frontends.rllib.custom_parts import is_traced
+from rlexport.exporter.frontends.rllib.notes import combined
+from rlexport.exporter.frontends.rllib.policy import framework, open_context, policy_irs
+from rlexport.exporter.frontends.rllib.tune.locate import locate, passed_over_notes
+from rlexport.exporter.frontends.rllib.versions import DEFAULTS
+from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR
+from rlexport.exporter.graph.lowering import plan_graphs, policy_spec
+from rlexport.exporter.options import ConvertOptions
+from rlexport.formats.names import folder_name
+from rlexport.formats.spec import Source
+
+
+def detect(source: object) -> bool:
+    return isinstance(source, Path)
+
+
+def load(source: Path, options: ConvertOptions) -> ArtifactIR:
+    return checkpoint_ir(read_chosen(source, options), options)
+
+
+def read_chosen(source: Path, options: ConvertOptions) -> Checkpoint:
+    """Read the latest or the best checkpoint at or below a path, with notes on those that were passed over."""
+    path = locate(source, best=options.best, mode=options.mode)
+    checkpoint = read_checkpoint(path)
+    checkpoint.notes += passed_over_notes(source, path, options.best)
+    return checkpoint
+
+
+def inspect(path: Path) -> Inspection:
+    checkpoint = read_chosen(path, ConvertOptions())
+    names = [*checkpoint.algorithm_names, *(stored.class_name for stored in checkpoint.policies.values())]
+    frameworks = (stored.config.get("framework") for stored in checkpoint.policies.values())
+    source = Source(
+        checkpoint=checkpoint.path.resolve().name,
+        layout=checkpoint.layout,
+        algorithm=next(filter(None, map(known_name, names)), "unknown algorithm"),
+        framework=next((name for name in frameworks if isinstance(name, str)), "unknown framework"),
+        ray_version=checkpoint.ray_version,
+        env=shown_env(checkpoint.env),
+        iteration=checkpoint.iteration,
+        ignored=dict(checkpoint.ignored),
+    )
+    policies, refusals = {}, {}
+    left_out = without_networks(checkpoint)
+    notes = source_notes(checkpoint, left_out)
+    checkpoint.notes.clear()  # Or each refusal would repeat them.
+    for policy_id in [name for name in checkpoint.policies if name not in left_out]:
+        try:
+            ir = checkpoint_ir(checkpoint, ConvertOptions(policies=[policy_id]))
+            for name, policy in ir.policies.items():
+                policies[name] = policy_spec(policy, plan_graphs(policy), folder_name(name))
+            source = ir.source
+        except Error as error:
+            refusals[policy_id] = error
+    return Inspection(msgspec.structs.replace(source, notes=notes), policies, refusals)
+
+
+def checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactIR:
+    """Describe the chosen policies. An error ends with the notes on the files, which may be its cause."""
+    try:
+        return _checkpoint_ir(checkpoint, options)
+    except Error as error:
+        raise Error(error.code, "\n".join([error.message, *checkpoint.notes])) from error
+
+
+def without_networks(checkpoint: Checkpoint) -> list[str]:
+    """Return the policies that are left out unless they are asked for: none if no policy has a network."""
+    names = [name for name, stored in checkpoint.policies.items() if stored.has_no_network]
+    return names if len(names) < len(checkpoint.policies) else []
+
+
+def source_notes(checkpoint: Checkpoint, left_out: list[str]) -> tuple[str, ...]:
+    if not left_out:
+        return tuple(checkpoint.notes)
+    note = (
+        f"Left out {listing(left_out)}: RLlib saved no weights, as for a random or scripted policy that has no "
+        "network."
+    )
+    return *checkpoint.notes, note
+
+
+def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactIR:
+    require_policies(checkpoint, "--policy", options.policies or [])
+    require_policies(checkpoint, "--agent", options.agents.values())
+    if options.spaces is not None:
+        require_policies(checkpoint, "--spaces", filter(None, read_spaces(options.spaces)))
+    entries: dict[str, PolicyIR] = {}
+    converted: list[Context] = []
+    refused: dict[str, Error] = {}
+    left_out = [] if options.policies else without_networks(checkpoint)
+    for policy_id in dict.fromkeys(options.policies or checkpoint.policies):
+        if policy_id in left_out:
+            continue
+        try:
+            context = open_context(checkpoint, policy_id, options)
+            described = policy_irs(context)
+            if twice := described.keys() & entries.keys():
+                raise Error(
+                    "bad-argument",
+                    f"{listing(twice)} would name two entries. Convert the policies one by one.",
+                )
+        except Error as error:
+            refused[policy_id] = error
+        else:
+            entries |= described
+            converted.append(context)
+    if refused:
+        raise _refusal(checkpoint, refused, [context.policy_id for context in converted])
+    if not converted:
+        raise Error("no-weights", "The checkpoint holds no policy.")
+    _check_settings(options, converted)
+    if (options.code or options.python) and not any(map(is_traced, converted)):
+        warnings.warn("--code and --python have no effect: these policies are RLlib's own.", stacklevel=2)
+    source = Source(
+        checkpoint=checkpoint.path.resolve().name,
+        layout=checkpoint.layout,
+        algorithm="+".join(dict.fromkeys(context.settings.algorithm for context in converted)),
+        framework=framework(converted[0]),
+        ray_version=checkpoint.ray_version,
+        env=shown_env(options.env if isinstance(options.env, str) else checkpoint.env),
+        iteration=checkpoint.iteration,
+        ignored=dict(sorted(checkpoint.ignored.items())),
+        notes=source_notes(checkpoint, left_out),
+    )
+    return ArtifactIR(source, entries, checkpoint.path)
+
+
+def require_policies(checkpoint: Checkpoint, option: str, names: Iterable[str]) -> None:
+    if unknown := [name for name in names if name not in checkpoint.policies]:
+        raise Error(
+            "not-found",
+            f"{option} names {listing(unknown)}, and the checkpoint's policies are {listing(checkpoint.policies)}.",
+        )
+
+
+def _refusal(checkpoint: Checkpoint, refused: dict[str, Error], converted: list[str]) -> Error:
+    if len(checkpoint.policies) == 1:
+        return next(iter(refused.values()))
+    by_message: dict[str, list[str]] = {}
+    for policy_id, error in refused.items():
+        by_message.setdefault(error.message, []).append(policy_id)
+    lines = [f"{listing(names)}: {message}" for message, names in by_message.items()]
+    if converted:
+        lines.append("The others convert: " + " ".join(f"--policy {shell_word(name)}" for name in converted))
+    return combined(list(refused.values()), "\n".join(lines))
+
+
+def _check_settings(options: ConvertOptions, contexts: list[Context]) -> None:
+    """A misspelt setting would otherwise leave the default in force, in silence."""
+    asked = {"ray_version", "trial_config"}.union(*(context.settings.asked for context in contexts))
+    for key in options.settings.keys() - asked:
+        if key not in DEFAULTS and not any(context.settings.is_recorded(key) for context in contexts):
+            meant = [name for name in sorted(asked) if name.endswith(f".{key}") or _is_misspelling(key, name)]
+            if meant:
+                raise Error("bad-argument", f"There is no setting {brief(key)}. Did you mean {meant[0]}?")
+    if unused := sorted(options.settings.keys() - asked):
+        warnings.warn(f"The settings {listing(unused)} have no effect on this conversion.", stacklevel=2)
+
+
+def _is_misspelling(key: str, known: str) -> bool:
+    parts = key.split("."), known.split(".")
+    return len(parts[0]) == len(parts[1]) and all(
+        difflib.SequenceMatcher(None, *pair).ratio() > 0.85 for pair in zip(*parts, strict=True)
+    )

@@ -1,0 +1,153 @@
+"""From the environment's observation to a ModelV2's input: preprocessor, then filter."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlexport.errors import Error, brief
+from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Filter
+from rlexport.exporter.frontends.rllib.context import Context
+from rlexport.exporter.frontends.rllib.filters import apply_filter
+from rlexport.exporter.frontends.rllib.policy_stack.dict_order import in_slots
+from rlexport.exporter.frontends.rllib.settings import ABSENT
+from rlexport.exporter.graph.nodes import Node, apply, cast, clip, concat, flatten, literal, reshape
+from rlexport.exporter.graph.recurrent import previous_reward
+from rlexport.exporter.graph.transforms import (
+    Feature,
+    Features,
+    encoded,
+    map_features,
+    members,
+    numbers,
+    observed,
+)
+from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete, Space
+
+CONNECTORS = {
+    "ClipRewardAgentConnector", "ObsPreprocessorConnector", "MeanStdObservationFilterAgentConnector",
+    "ConcurrentMeanStdObservationFilterAgentConnector", "StateBufferConnector", "ViewRequirementAgentConnector",
+    "ConvertToNumpyConnector", "NormalizeActionsConnector", "ClipActionsConnector", "ImmutableActionsConnector",
+}  # fmt: skip
+_RAM, _SCREEN = (128,), (210, 160, 3)
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    space: Space  # The environment's.
+    parts: Features  # What a model finds under "obs": nested again, if the preprocessor flattened it.
+    whole: Node | None  # As one tensor. None for a nested or discrete observation with the preprocessor off.
+    reward: Node
+
+
+def model_input(context: Context, space: Space, wrapped: bool, training: dict[str, Array]) -> ModelInput:
+    """`wrapped`: whether RLlib's Atari wrappers take the preprocessor's place."""
+    _require_no_observation_function(context)
+    parts, stored_filter = observed(space), _filter(context)
+    preprocesses = not wrapped and _preprocesses(context)
+    if preprocesses:
+        parts = map_features(in_slots(context, space, parts), lambda feature: _preprocess(context, feature))
+    if isinstance(parts, Feature) or not preprocesses:
+        if stored_filter:
+            parts = apply_filter(parts, stored_filter, context, training)
+        plain = isinstance(parts, Feature) and (
+            preprocesses or not isinstance(parts.leaf, Discrete | MultiDiscrete)
+        )
+        return ModelInput(space, parts, members(parts)[0].node if plain else None, _reward(context))
+
+    wide = stored_filter and any(member.node.dtype == "float64" for member in members(parts))
+    dtype = context.settings.rule("flat_observation_dtype") if wide else "float32"
+    slots = members(parts, sort=False)
+    whole = concat(flatten(cast(slot.node, dtype)) for slot in slots)
+    if stored_filter:
+        whole = members(apply_filter(numbers(whole), stored_filter, context, training))[0].node
+    pieces = dict(zip(map(id, slots), _pieces(whole, slots), strict=True))
+    return ModelInput(space, map_features(parts, lambda slot: pieces[id(slot)]), whole, _reward(context))
+
+
+def _require_no_observation_function(context: Context) -> None:
+    settings = context.settings
+    if function := settings.get("observation_fn", settings.get("multiagent.observation_fn", None)):
+        raise Error(
+            "unsupported",
+            f"RLlib passed the observations through the observation_fn {brief(function)}, which is code. "
+            "If you apply it to them yourself, say so with --set observation_fn=null.",
+        )
+
+
+def _preprocesses(context: Context) -> bool:
+    settings, connectors = context.settings, context.stored.observation_connectors
+    if connectors is not None:
+        return any(connector.name == "ObsPreprocessorConnector" for connector in connectors)
+    if FAMILIES[settings.algorithm] == "evolution":
+        return True
+    if context.sampler_setting("preprocessor_pref") is None and settings.rule(
+        "no_preference_disables_preprocessor"
+    ):
+        return False
+    return not context.sampler_setting("_disable_preprocessor_api")
+
+
+def _preprocess(context: Context, feature: Feature) -> Feature:
+    """RLlib chooses by shape alone, whatever the environment."""
+    settings, leaf = context.settings, feature.leaf
+    if isinstance(leaf, Discrete):
+        return numbers(
+            encoded(feature, respects_start=not leaf.start or settings.rule("one_hot_respects_start"))
+        )
+    if isinstance(leaf, MultiDiscrete) and settings.rule("one_hot_multi_discrete"):
+        return numbers(encoded(feature))
+    if leaf.shape == _SCREEN:
+        raise Error(
+            "unsupported",
+            f"RLlib resized the {_SCREEN} observation with OpenCV or with scikit-image (GenericPixelPreprocessor). "
+            "The two give very different inputs, and the checkpoint does not say which it was.",
+        )
+    if leaf.shape == _RAM:
+        values = cast(feature.node)
+        if isinstance(leaf, Box) and leaf.dtype == "uint8" and settings.rule("ram_subtraction_wraps"):
+            return numbers(apply("Mod", values + 128, literal(256, "float32"), fmod=1) / 128)
+        return numbers((values - 128) / 128)
+    if isinstance(leaf, MultiDiscrete):
+        return Feature(feature.node, Box(leaf.shape, "int64"))
+    return feature
+
+
+def _pieces(whole: Node, slots: list[Feature]) -> Iterator[Feature]:
+    start = 0
+    for slot in slots:
+        yield dataclasses.replace(slot, node=reshape(whole[start : start + slot.node.size], *slot.node.shape))
+        start += slot.node.size
+
+
+def _filter(context: Context) -> Filter | None:
+    stored = context.stored
+    if stored.observation_connectors is not None:
+        return next(
+            (item.filters[None] for item in stored.observation_connectors if None in item.filters), None
+        )
+    stated = ABSENT if stored.filter else context.settings.stated("observation_filter")
+    if stated is ABSENT and context.checkpoint.layout == "weights":
+        context.notes.assume(
+            "Bare weights hold no observation filter, so none is assumed. If the run had one, convert its "
+            "checkpoint.",
+            "--set observation_filter=NoFilter",
+        )
+    if stated not in (ABSENT, None, "NoFilter"):
+        raise Error(
+            "unsupported",
+            f"The policy was trained behind the observation_filter {brief(stated)}, whose statistics are not in "
+            "these files. Convert the whole checkpoint, with its algorithm_state.pkl.",
+        )
+    return stored.filter
+
+
+def _reward(context: Context) -> Node:
+    """Only a connector clips what the model sees. Without one, clipping comes after the episode."""
+    reward = previous_reward()
+    for connector in context.stored.observation_connectors or []:
+        if connector.name == "ClipRewardAgentConnector" and connector.arguments.get("sign"):
+            reward = apply("Sign", reward)
+        elif connector.name == "ClipRewardAgentConnector" and (limit := connector.arguments.get("limit")):
+            reward = clip(reward, -float(limit), float(limit))
+    return reward

@@ -1,0 +1,1 @@
+"""Tune's trials and experiments: finding their checkpoints, configs and results."""

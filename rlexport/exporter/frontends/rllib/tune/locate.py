@@ -1,0 +1,231 @@
+"""From a trial, an experiment or any folder above them to the one checkpoint to read, or why there is none."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from rlexport.errors import Error, brief, listing
+from rlexport.exporter.frontends.rllib.checkpoint.files import COPY_AGAIN, quoted, wrap_errors
+from rlexport.exporter.frontends.rllib.checkpoint.foreign import EXPECTED, foreign_folder
+from rlexport.exporter.frontends.rllib.checkpoint.markers import tune_metadata
+from rlexport.exporter.frontends.rllib.checkpoint.recognize import named_checkpoint, whole_checkpoint
+from rlexport.exporter.frontends.rllib.tune.experiments import registered_results
+from rlexport.exporter.frontends.rllib.tune.results import results_of
+from rlexport.exporter.frontends.rllib.tune.scanning import (
+    Stamp,
+    checkpoints_by_trial,
+    finished,
+    folders_below,
+    rank,
+    stamp,
+    unfinished_because,
+)
+from rlexport.exporter.frontends.rllib.tune.scores import iteration_and_metrics
+from rlexport.exporter.frontends.rllib.tune.trials import is_trial
+from rlexport.storage.archives import archive_stem
+
+# The mean return, under each name that releases have given it.
+RETURNS = ("env_runners/episode_return_mean", "env_runners/episode_reward_mean", "episode_reward_mean")
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    trial: str  # The trial's folder, relative to the searched one; its bare name where it is not below that.
+    path: Path
+    iteration: int | None
+    metrics: dict[str, float]  # Finite numbers under flat `a/b` keys. Empty where the files don't tell.
+
+
+def list_checkpoints(path: Path) -> list[CheckpointInfo]:
+    """The finished checkpoints at or below a path, trial by trial, oldest first."""
+    with wrap_errors(path):
+        root, trials = _search(path)
+        return [
+            CheckpointInfo(_name(trial, root), checkpoint, *_describe(checkpoint))
+            for trial, series in trials.items()
+            for checkpoint in finished(series)
+        ]
+
+
+def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
+    """The latest checkpoint of the only trial, or the best of all by a metric."""
+    if mode not in ("max", "min"):
+        raise Error("bad-argument", f"The mode must be 'max' or 'min', not {brief(mode)}.")
+    with wrap_errors(path):
+        root, trials = _search(path)
+        if not trials:
+            raise no_checkpoint(root)
+        if best is not None:
+            if not (found := list_checkpoints(path)):
+                raise no_checkpoint(root)
+            return _best(found, best, mode).path
+        if len(trials) > 1:
+            names = [_name(trial, root) for trial in trials]
+            metrics = _describe(next(iter(trials.values()))[0])[1]
+            example = next((name for name in RETURNS if name in metrics), "METRIC")
+            raise Error(
+                "bad-argument",
+                f"{quoted(root)} holds checkpoints of {len(trials)} trials: {listing(names)}. "
+                f"Give one trial's folder, or choose by a metric: --best {example}. "
+                "`rlexport inspect` lists the checkpoints with their scores.",
+            )
+        series = next(iter(trials.values()))
+        every = set(series)
+        return _latest(root, [item for item in series if every.isdisjoint(item.parents)])
+
+
+def passed_over_notes(path: Path, chosen: Path, best: str | None) -> Iterator[str]:
+    """Name the checkpoints that `locate` did not consider: those inside the chosen one, or without results."""
+    with wrap_errors(path):
+        if best is None:
+            inside = [
+                item for series in _search(chosen)[1].values() for item in series if chosen in item.parents
+            ]
+            if inside:
+                names = [item.relative_to(chosen).as_posix() for item in reversed(inside)]
+                yield (
+                    f"The checkpoint's folder holds {len(inside)} more, which may be later. Newest first: "
+                    f"{listing(names, 4)}. Give one of them, or convert them all with --all."
+                )
+            return
+        unscored = [item for item in list_checkpoints(path) if not item.metrics]
+        folders = {folder for item in unscored for folder in item.path.parents[:2]}
+        if damaged := sorted(folder.name for folder in folders if results_of(folder).is_damaged()):
+            yield (
+                f"--best passed over checkpoints without a result, and one of them may be the best: result.json "
+                f"is damaged or can't be read in {listing(damaged)}."
+            )
+
+
+def _search(path: Path) -> tuple[Path, dict[Path, list[Path]]]:
+    if not path.exists():
+        raise no_checkpoint(path)
+    root = Path(os.path.abspath(path))
+    whole, only = whole_checkpoint(root)
+    return root, checkpoints_by_trial(named_checkpoint(root) if only else whole)
+
+
+def _name(trial: Path, root: Path) -> str:
+    return trial.relative_to(root).as_posix() if root in trial.parents else trial.name
+
+
+def _latest(root: Path, series: list[Path]) -> Path:
+    if len(series) == 1:
+        return series[0]
+    ranks = [number for checkpoint in series if (number := rank(checkpoint)) is not None]
+    if len(ranks) < 2 or ranks[-1] == ranks[-2]:
+        names = [checkpoint.relative_to(root).as_posix() for checkpoint in series]
+        raise Error(
+            "bad-argument",
+            f"{quoted(root)} holds {len(series)} checkpoints whose names don't tell the latest: "
+            f"{listing(names)}. Give the one to convert.",
+        )
+    newest = series[-1]
+    # One that Tune did finish was damaged later. Reading it says how, where skipping it would hide that.
+    if tune_metadata(newest) or newest.name in registered_results(newest.parent):
+        return newest
+    return (finished(series) or series)[-1]
+
+
+def _describe(checkpoint: Path) -> tuple[int | None, dict[str, float]]:
+    known = _remembered(checkpoint, stamp(checkpoint, deep=False))
+    if not known or not known[0][1]:  # Its result may not have been written yet.
+        known[:] = [iteration_and_metrics(checkpoint)]
+    return known[0][0], dict(known[0][1])
+
+
+@lru_cache(maxsize=10_000)
+def _remembered(_checkpoint: Path, _stamp: Stamp) -> list[tuple[int | None, dict[str, float]]]:
+    """A slot for what is known of these very files, so that polling a long run reads only what is new."""
+    return []
+
+
+def _best(found: list[CheckpointInfo], metric: str, mode: str) -> CheckpointInfo:
+    """Of equals, the one that has trained longest."""
+    key = full_name(metric, {name for item in found for name in item.metrics})
+    sign = 1 if mode == "max" else -1
+    scored = [item for item in found if key in item.metrics]
+    return max(scored, key=lambda item: (sign * item.metrics[key], item.iteration or 0))
+
+
+def full_name(metric: str, names: set[str]) -> str:
+    """The end of a nested name will do, where only one has it."""
+    slashed = metric.replace(".", "/").strip("/")
+    for matches in (
+        {metric} & names,
+        {slashed} & names,
+        {name for name in names if name.endswith(f"/{slashed}")},
+    ):
+        if len(matches) == 1:
+            return matches.pop()
+        if matches:
+            raise Error(
+                "bad-argument", f"{brief(metric)} could be {listing(sorted(matches))}. Give it in full."
+            )
+    if not names:
+        raise Error(
+            "not-found",
+            "No results are recorded for these checkpoints, so none can be chosen as the best. --best needs "
+            "the trial folders with a result.json that can be read. Give one checkpoint instead.",
+        )
+    import difflib
+
+    near = difflib.get_close_matches(slashed[:200], sorted(names), 4, 0.4)
+    offered = dict.fromkeys([*(name for name in RETURNS if name in names), *near] or sorted(names))
+    raise Error(
+        "not-found",
+        f"No checkpoint has a finite value for the metric {brief(metric)}. Try {listing(offered)}.",
+    )
+
+
+_TURN_ON = (
+    "To save checkpoints, give Tune's RunConfig `checkpoint_config=CheckpointConfig(checkpoint_frequency=10, "
+    "checkpoint_at_end=True)`, give `tune.run` `checkpoint_freq=10, checkpoint_at_end=True`, or call "
+    "`algorithm.save()`."
+)
+
+
+def no_checkpoint(path: Path) -> Error:
+    """Why no finished checkpoint is listed at this path."""
+    if not path.exists():
+        link = " It is a link to something that is gone." if path.is_symlink() else ""
+        return Error("not-found", f"There is no file or folder {quoted(path)}.{link}")
+    for series in checkpoints_by_trial(path).values():
+        return unfinished_because(series[-1]) or Error("io", f"{quoted(path)} has just changed. Try again.")
+    names = sorted(os.listdir(path))
+    if not names:
+        return Error("not-found", f"{quoted(path)} is an empty folder. {EXPECTED}")
+    if error := foreign_folder(path, names):
+        return error
+    folders = [folder for folder, _ in folders_below(path)]
+    for folder in folders:
+        if (folder / ".is_checkpoint").exists() or any(folder.glob("*.tune_metadata")):
+            return Error(
+                "corrupt", f"{quoted(folder)} has Tune's marker files, but no state of RLlib's. {COPY_AGAIN}"
+            )
+    trials = [folder for folder in folders if is_trial(folder) or (folder / "error.txt").is_file()]
+    if trials or any(path.glob("experiment_state*.json")):
+        crash = next(filter(None, map(_crash, trials)), "")
+        return Error("no-weights", f"The run in {quoted(path)} has saved no checkpoint. {crash}{_TURN_ON}")
+    archives = [name for name in names if archive_stem(name)]
+    advice = f"If it is in {listing(archives, 3)}, give that archive." if archives else EXPECTED
+    return Error(
+        "not-found", f"There is no checkpoint in {quoted(path)}, which holds {listing(names, 5)}. {advice}"
+    )
+
+
+def _crash(trial: Path) -> str:
+    """A traceback ends with its cause."""
+    file = trial / "error.txt"
+    with suppress(OSError, IndexError):
+        if file.is_file():
+            with file.open("rb") as stream:
+                stream.seek(max(0, stream.seek(0, io.SEEK_END) - 2**14))
+                lines = stream.read().decode(errors="replace").strip().splitlines()
+            cause = next((line for line in reversed(lines) if "Error" in line.partition(":")[0]), lines[-1])
+            return f"It crashed with {brief(cause.strip(), 300)} (see {quoted(file)}). "
+    return ""

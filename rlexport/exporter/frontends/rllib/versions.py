@@ -1,0 +1,266 @@
+"""How Ray releases differ, as data, and which releases may have written a checkpoint."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rlexport.errors import Error, brief
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint, StoredPolicy
+
+Version: TypeAlias = tuple[int, ...]
+OLDEST, NEWEST = "0.7", "2.61"
+
+
+class Since(dict[str, Any]):
+    """A value that changed over the releases."""
+
+
+RULES = {
+    # Observations on the Policy stack.
+    "one_hot_multi_discrete": Since({"0": False, "1.2": True}),
+    "one_hot_respects_start": Since({"0": False, "2.1": True}),
+    "ram_subtraction_wraps": Since({"0": True, "1.3": False}),
+    "flat_observation_dtype": Since({"0": "float64", "1.2": "float32"}),
+    "no_preference_disables_preprocessor": Since({"0": False, "1.7": True, "1.8": False, "2.1": True}),
+    "atari_leaves_frames_to_model": Since({"0": False, "1.2": True, "1.3": False}),
+    "atari_skips_by_name": Since({"0": True, "2.3": False}),
+    # MeanStdFilter, on both stacks.
+    "filter_epsilon": Since({"0": 1e-8, "1.10": 1e-6}),
+    "filter_keeps_dtype": Since({"0": False, "1.10": True}),
+    "filter_variance_dtype": Since({"0": "float64", "2.10": "float32"}),
+    # Actions.
+    "can_stop_exploring": Since({"0": False, "0.8.2": True}),
+    "normalizer": Since({"0": None, "0.8.1": "env wrapper", "1.5": "sampler"}),
+    "sorts_dict_spaces": Since({"0": False, "1.12": True}),
+    "integer_box_is_categorical": Since({"0": False, "1.4": True}),
+    "unsquash_skips_unbounded": Since({"0": False, "1.11": True}),
+    "unsquash_shifts_integers": Since({"0": False, "1.13": True}),
+    # ModelV2.
+    "keras_models": Since({"0": False, "0.7.4": True}),
+    "keras_lstm": Since({"0": False, "0.8.6": True}),
+    "free_log_std_in_model_v2": Since({"0": False, "0.8.6": True}),
+    "torch_has_separate_value_layers": Since({"0": False, "0.8.6": True}),
+    "torch_vision_has_activation": Since({"0": False, "0.8.5": True}),
+    "torch_vision_has_no_final_linear": Since({"0": False, "0.8.7": True}),
+    "torch_vision_value_activation": Since({"0": "relu", "1.0": "linear"}),
+    "torch_swish_learns_slope": Since({"0": True, "2.5": False}),
+    "attention_sees_features": Since({"0": False, "1.3": True}),
+    "connectors_keep_attention_memory": Since({"0": False, "2.3": True}),
+    "post_fcnet": Since({"0": False, "1.3": True}),
+    "lstm_one_hot_action": Since({"0": False, "1.1": True}),
+    "complex_input": Since({"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"}),
+    "complex_input_has_subnetworks": Since({"0": False, "1.10": True}),
+    "torch_saves_subnetworks": Since({"0": False, "2.1": True}),
+    "flat_ppo_coefficients": Since({"0": 1, "0.7.3": 2}),  # After the weights: KL, and later entropy.
+    "flat_dqn_has_heads_first": Since({"0": False, "0.7.3": True, "0.7.4": False}),
+    "simple_q_has_head": Since({"0": True, "0.8.5": False}),
+    "torch_dqn_state_value_follows_options": Since({"0": False, "1.6": True}),
+    "torch_dqn_softmax_over_batch": Since({"0": "always", "1.0": "if dueling", "1.5": "never"}),
+    "sac_actor": Since({"0": None, "0.8.3": "early layers", "0.8.5": "layers", "1.3": "model"}),
+    "sac_actor_inherits_model": Since({"0": False, "2.4": True}),
+    "ddpg_model_v2": Since({"0": False, "0.8.5": True}),
+    "torch_policy_acts_in_eval_mode": Since({"0": False, "1.2": True}),
+    # RLModules.
+    "module_acts_in_eval_mode": Since({"0": False, "2.55": True}),
+    "module_head_prefix": Since({"0": "post_fcnet", "2.38": "head_fcnet"}),
+    "module_clips_log_std": Since({"0": False, "2.38": True}),
+    "module_dueling_axis": Since({"0": "actions", "2.41": "atoms"}),
+    "module_has_multi_discrete_mode": Since({"0": False, "2.49": True}),
+    "connectors_edit_episodes": Since({"0": False, "2.31": True}),
+}
+
+# RLlib's defaults, for what a checkpoint leaves out.
+DEFAULTS: dict[str, Any] = {
+    "normalize_actions": Since({"0": False, "1.5": True}),
+    "clip_actions": Since({"0": True, "1.5": False}),
+    "preprocessor_pref": "deepmind",
+    "observation_filter": "NoFilter",
+    "_disable_preprocessor_api": False,
+    "exploration_config.type": None,
+    "parameter_noise": False,
+    "vf_share_layers": None,
+    "hiddens": [256],
+    "dueling": True,
+    "noisy": False,
+    "num_atoms": 1,
+    "v_min": -10.0,
+    "v_max": 10.0,
+    "actor_hiddens": [400, 300],
+    "actor_hidden_activation": "relu",
+    "use_state_preprocessor": False,
+    "_use_beta_distribution": False,
+    "model.custom_model": None,
+    "model.custom_preprocessor": None,
+    "model.custom_action_dist": None,
+    "model.fcnet_hiddens": [256, 256],
+    "model.fcnet_activation": "tanh",
+    "model.encoder_latent_dim": None,
+    "model.conv_filters": None,
+    "model.conv_activation": "relu",
+    "model.conv_use_layernorm": False,
+    "model.post_fcnet_hiddens": [],
+    "model.post_fcnet_activation": "relu",
+    "model.head_fcnet_hiddens": [],
+    "model.head_fcnet_activation": "relu",
+    "model.free_log_std": False,
+    "model.log_std_clip_param": 20.0,
+    "model.no_final_linear": False,
+    "model.vf_share_layers": True,
+    "model.use_lstm": False,
+    "model.lstm_cell_size": 256,
+    "model.lstm_use_prev_action": False,
+    "model.lstm_use_prev_reward": False,
+    "model.lstm_use_prev_action_reward": False,
+    "model.use_attention": False,
+    "model.attention_num_transformer_units": 1,
+    "model.attention_dim": 64,
+    "model.attention_num_heads": 1,
+    "model.attention_head_dim": 32,
+    "model.attention_memory_inference": 50,
+    "model.attention_position_wise_mlp_dim": 32,
+    "model.attention_use_n_prev_actions": 0,
+    "model.attention_use_n_prev_rewards": 0,
+    "model.dim": 84,
+    "model.framestack": True,
+    "model.num_framestacks": "auto",
+    "model.symlog_obs": "auto",
+    "model._use_default_native_models": False,
+}
+_PPO = {"model.vf_share_layers": False, "vf_share_layers": Since({"0": False, "1.2": None})}
+_SAC = {"normalize_actions": Since({"0": False, "0.8.1": True})}
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "PPO": _PPO,
+    "DDPPO": _PPO,
+    "SAC": _SAC,
+    "CQL": _SAC,
+    "ES": {"observation_filter": "MeanStdFilter"},
+    "ARS": {"observation_filter": "MeanStdFilter"},
+}
+SAC_ACTOR_DEFAULTS = {
+    "fcnet_hiddens": [256, 256],
+    "fcnet_activation": "relu",
+    "post_fcnet_hiddens": [],
+    "post_fcnet_activation": None,
+    "custom_model": None,
+}
+
+# [channels, kernel, stride] by image size, where conv_filters is not set.
+CONV_FILTERS: dict[tuple[int, ...], Any] = {
+    (10, 10): [[16, 5, 2], [32, 5, 2]],
+    (42, 42): [[16, 4, 2], [32, 4, 2], [256, 11, 1]],
+    (64, 64): Since(
+        {
+            "0": [[32, 4, 2], [64, 4, 2], [128, 4, 2], [256, 4, 2]],
+            "2.43": [[16, 4, 2], [32, 4, 2], [64, 4, 2], [128, 4, 2]],
+        }
+    ),
+    (84, 84): [[16, 8, 4], [32, 4, 2], [256, 11, 1]],
+    (96, 96): [[16, 8, 4], [32, 4, 2], [256, 11, 2]],
+    (240, 320): [[16, [12, 16], [7, 9]], [32, 6, 4], [256, 9, 1]],
+    (480, 640): [[16, [24, 32], [14, 18]], [32, 6, 4], [256, 9, 1]],
+}
+
+# What dates a checkpoint that records no release: the first release with a key in its state or config.
+FIRST_SEEN = {
+    "no_final_linear": "0.7.3",
+    "eager": "0.7.4",
+    "normalize_actions": "0.8.1",
+    "framework": "0.8.6",
+    "train_exec_impl": "0.8.3",
+    "_state": "0.8.6",
+    "global_timestep": "1.5",
+    "policy_specs": "1.6",
+    "_disable_preprocessor_api": "1.8",
+    "_disable_action_flattening": "1.10",
+    "policy_config": "2.0",
+    "enable_connectors": "2.0",
+    "_enable_rl_module_api": "2.3",
+    "enable_rl_module_and_learner": "2.12",
+    "head_fcnet_hiddens": "2.38",
+}
+
+
+def parse_version(text: object) -> Version:
+    found = re.match(r"(\d{1,3})(?:\.(\d{1,3}))?(?:\.(\d{1,3}))?", str(text))
+    if not found:
+        raise Error("bad-argument", f"{brief(text)} is no Ray version, such as 2.9.3.")
+    return tuple(int(part or 0) for part in found.groups())
+
+
+@dataclass(frozen=True)
+class Release:
+    """The releases that may have written a checkpoint: one, where it says so."""
+
+    earliest: Version
+    latest: Version
+
+    def choices(self, value: Any) -> list[Any]:
+        """The values that a table's entry has in these releases, the latest last."""
+        if not isinstance(value, Since):
+            return [value]
+        changes = [(parse_version(since), item) for since, item in value.items()]
+        first = [item for since, item in changes if since <= self.earliest][-1]
+        return [first, *(item for since, item in changes if self.earliest < since <= self.latest)]
+
+    def __str__(self) -> str:
+        ends = (".".join(str(part) for part in end if part < 999) for end in (self.earliest, self.latest))
+        return " to ".join(dict.fromkeys(ends))
+
+
+_ANY = 999
+_FIRST_WITH_NAMED_WEIGHTS, _FIRST_WITH_FOLDERS = "0.7.7", "2.1"
+# Keys whose absence says as much as their presence: from the worker's state, and from a complete config.
+_IN_EVERY_LATER_WORKER = ("policy_specs", "policy_config")
+_IN_EVERY_LATER_CONFIG = (
+    "no_final_linear",
+    "eager",
+    "normalize_actions",
+    "framework",
+    "_disable_preprocessor_api",
+    "_disable_action_flattening",
+)
+
+
+def infer_release(checkpoint: Checkpoint, stored: StoredPolicy, given: object) -> Release:
+    # A nightly build calls itself 2.0.0.dev0 or 3.0.0.dev0 for years on end.
+    recorded = None if "dev" in (checkpoint.ray_version or "") else checkpoint.ray_version
+    if known := given or recorded:
+        return Release(parse_version(known), parse_version(known))
+    model = stored.model_config or stored.config.get("model")
+    seen = {
+        *checkpoint.state_keys,
+        *stored.state_keys,
+        *stored.config,
+        *(model if isinstance(model, dict) else ()),
+    }
+    since, before = [OLDEST, *(FIRST_SEEN[key] for key in FIRST_SEEN.keys() & seen)], []
+    if checkpoint.layout == "weights":
+        since.append(_FIRST_WITH_NAMED_WEIGHTS)
+    elif checkpoint.layout != "single-file":
+        since.append(_FIRST_WITH_FOLDERS)
+    else:
+        telling = [*_IN_EVERY_LATER_CONFIG] if stored.config_kind == "merged" else []
+        if "worker" in checkpoint.state_keys:
+            telling += _IN_EVERY_LATER_WORKER
+            before.append(
+                _FIRST_WITH_NAMED_WEIGHTS if isinstance(stored.weights, np.ndarray) else _FIRST_WITH_FOLDERS
+            )
+            (since if "weights" in stored.state_keys else before).append(FIRST_SEEN["global_timestep"])
+        # A key that a later release dropped again says nothing by its absence.
+        known = max(map(parse_version, since))
+        before += [
+            FIRST_SEEN[key] for key in telling if key not in seen and parse_version(FIRST_SEEN[key]) > known
+        ]
+    latest = min(
+        [(*parse_version(NEWEST)[:2], _ANY), *(_just_before(parse_version(text)) for text in before)]
+    )
+    return Release(min(max(map(parse_version, since)), latest), latest)
+
+
+def _just_before(version: Version) -> Version:
+    major, minor, patch = version
+    return (
+        (major, minor, patch - 1) if patch else (major, minor - 1, _ANY) if minor else (major - 1, _ANY, _ANY)
+    )

@@ -1,0 +1,1 @@
+"""The policy IR, and its lowering to an artifact. It knows nothing of Ray."""

@@ -1,0 +1,171 @@
+"""From a distribution's inputs to the action that the environment receives."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rlexport.errors import Error
+from rlexport.exporter.graph.layers import shape_mismatch
+from rlexport.exporter.graph.nodes import (
+    Node,
+    apply,
+    argmax,
+    cast,
+    clip,
+    concat,
+    graph_input,
+    one_hot,
+    reduce,
+    reshape,
+    split,
+    weight,
+)
+from rlexport.formats.names import tensor_name
+from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space, leaves, tensor_dtype
+from rlexport.formats.spec import Scaling
+
+_SQUASHED_LOG_STD = (-20, 2)
+_SMALL = 1e-6
+_SMALLEST_NOISE = 2.0**-25
+
+
+@dataclass(frozen=True)
+class ActionDistribution:
+    """How the action comes about. Dict members always lie in `dist_inputs` by sorted key."""
+
+    # What a Box's inputs are. "deterministic" also makes a Discrete's inputs scores, which are never sampled.
+    kind: Literal["gaussian", "squashed-gaussian", "deterministic"] = "gaussian"
+    scaling: Scaling = "none"
+    squashes_mode: bool = True  # Whether a squashed Gaussian's greedy action goes through tanh too.
+    shifts_integers: bool = True  # Whether unsquashing adds an integer Box's lower bound to the choice.
+    # The raw actions by output name, where the user's own code chooses them.
+    traced: Mapping[str, Node] | None = None
+
+    def width(self, space: Space) -> int:
+        """How many inputs the distribution takes."""
+        per_number = 1 if self.kind == "deterministic" else 2
+        return sum(sum(_categories(leaf)) or per_number * math.prod(leaf.shape) for _, leaf in leaves(space))
+
+    def spec_name(self, space: Space) -> str:
+        """The distribution's name in the spec."""
+        if self.traced:
+            return "custom"
+        discrete = "argmax" if self.kind == "deterministic" else "categorical"
+        return "+".join(sorted({discrete if _categories(leaf) else self.kind for _, leaf in leaves(space)}))
+
+
+@dataclass(frozen=True)
+class Choice:
+    raw: dict[str, Node]  # By the leaf's output name: the policy's own output, which it may remember.
+    sent: dict[str, Node]  # The same after scaling, in the space's order.
+    logp: Node | None
+
+
+def raw_action(path: KeyPath, leaf: Leaf) -> Node:
+    """This step's action before scaling, for state to remember."""
+    dtype = "int64" if _categories(leaf) else "float32"
+    return Node("chosen", (), leaf.shape, dtype, name=tensor_name("action", path))
+
+
+def choose(dist_inputs: Node, space: Space, distribution: ActionDistribution, *, explore: bool) -> Choice:
+    named = {tensor_name("action", path): leaf for path, leaf in leaves(space)}
+    if distribution.traced:
+        scaled = {
+            name: _scale(distribution.traced[name], name, leaf, distribution) for name, leaf in named.items()
+        }
+        return Choice(dict(distribution.traced), scaled, None)
+    if dist_inputs.shape != (distribution.width(space),):
+        raise shape_mismatch(
+            "the network", f"{dist_inputs.size} outputs", f"{distribution.width(space)} (actions: {space})"
+        )
+    # One uniform number for each input: a Gumbel for each logit, and a Box-Muller pair for each Gaussian.
+    noise = graph_input("noise", dist_inputs.shape)
+    raw, logps, start = {}, [], 0
+    for path, leaf in leaves(space, sort=True):
+        name, part = tensor_name("action", path), slice(start, start + distribution.width(leaf))
+        start = part.stop
+        uniform = clip(noise[part], _SMALLEST_NOISE, 1 - 2 * _SMALLEST_NOISE) if explore else None
+        if isinstance(leaf, Box) and leaf.is_float:
+            action, logp = _continuous(dist_inputs[part], uniform, distribution)
+        else:
+            action, logp = _categorical(dist_inputs[part], uniform, _categories(leaf))
+        raw[name] = reshape(action, *leaf.shape)
+        logps += logp
+    sent = {name: _scale(raw[name], name, leaf, distribution) for name, leaf in named.items()}
+    return Choice(raw, sent, sum(logps[1:], logps[0]) if logps else None)
+
+
+def _categories(leaf: Leaf) -> list[int]:
+    """The size of each categorical choice in a leaf; none for real numbers."""
+    if isinstance(leaf, Discrete):
+        return [leaf.n]
+    if isinstance(leaf, MultiDiscrete):
+        return list(leaf.nvec)
+    if isinstance(leaf, Box) and leaf.is_float:
+        return []
+    if isinstance(leaf, Box) and leaf.is_bounded:
+        low, high = leaf.bounds()
+        return [int(high.max() - low.min()) + 1] * low.size
+    raise Error("unsupported", f"The action space {leaf} has no built-in distribution.")
+
+
+def _categorical(logits: Node, uniform: Node | None, counts: list[int]) -> tuple[Node, list[Node]]:
+    scores = logits if uniform is None else logits - apply("Log", apply("Neg", apply("Log", uniform)))
+    picks, logps, start = [], [], 0
+    for count in counts:
+        picks.append(argmax(scores[start : start + count]))
+        if uniform is not None:
+            # A masked logit is minus infinity, and zero times that is NaN.
+            finite = clip(apply("LogSoftmax", logits[start : start + count], axis=-1), -3e38, 0)
+            logps.append(reduce("ReduceSum", finite * one_hot(picks[-1], count)))
+        start += count
+    return picks[0] if len(picks) == 1 else concat(reshape(pick, 1) for pick in picks), logps
+
+
+def _continuous(
+    inputs: Node, uniform: Node | None, distribution: ActionDistribution
+) -> tuple[Node, list[Node]]:
+    if distribution.kind == "deterministic":
+        return inputs, []
+    squashed = distribution.kind == "squashed-gaussian"
+    action, log_std = split(inputs, 2)
+    density = None
+    if uniform is not None:
+        log_std = clip(log_std, *_SQUASHED_LOG_STD) if squashed else log_std
+        radius, angle = split(uniform, 2)
+        normal = apply("Sqrt", apply("Log", radius) * -2) * apply("Cos", angle * math.tau)
+        action = action + apply("Exp", log_std) * normal
+        density = normal * normal * -0.5 - log_std - math.log(math.tau) / 2
+    if squashed and density is not None:
+        # The slope of tanh, in a form that keeps its digits where 1 - tanh^2 would lose them.
+        decay = apply("Exp", apply("Abs", action) * -2)
+        density = density - apply("Log", decay * 4 / ((decay + 1) * (decay + 1)) + _SMALL)
+    if squashed and (density is not None or distribution.squashes_mode):
+        action = apply("Tanh", action)
+    return action, [] if density is None else [reduce("ReduceSum", density)]
+
+
+def _scale(raw: Node, name: str, leaf: Leaf, distribution: ActionDistribution) -> Node:
+    if not isinstance(leaf, Box):
+        return raw
+    action = cast(raw, "float64" if leaf.dtype == "float64" or not leaf.is_float else "float32")
+    low, high = _bounds(name, leaf, action.dtype)
+    if distribution.scaling in ("clip", "clip-then-unsquash"):
+        action = clip(action, low, high)
+    if "unsquash" in distribution.scaling and leaf.is_bounded:
+        if leaf.dtype in ("float32", "float64"):
+            action = clip((action + 1) * (high - low) / 2 + low, low, high)
+        elif not leaf.is_float and distribution.shifts_integers:
+            action = action + low
+    if distribution.scaling == "unsquash-then-clip":
+        action = clip(action, low, high)
+    return cast(action, tensor_dtype(leaf))
+
+
+def _bounds(name: str, leaf: Box, dtype: str) -> tuple[Node, Node]:
+    low, high = leaf.bounds()
+    with np.errstate(over="ignore"):
+        return weight(f"{name}.low", low, dtype), weight(f"{name}.high", high, dtype)

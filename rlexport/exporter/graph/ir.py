@@ -1,0 +1,35 @@
+"""What is to be built. Nothing here knows of Ray."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlexport.exporter.graph.distributions import ActionDistribution
+from rlexport.exporter.graph.nodes import Node, graph_input
+from rlexport.formats.names import tensor_name
+from rlexport.formats.spaces import Array, KeyPath, Leaf, Space, tensor_dtype
+from rlexport.formats.spec import Assumption, Source, Wrapper
+
+
+@dataclass
+class PolicyIR:
+    observation_space: Space
+    action_space: Space
+    dist_inputs: Node
+    value: Node | None
+    distribution: ActionDistribution
+    training: dict[str, Array] = field(default_factory=dict)  # What only further training needs.
+    agents: tuple[str, ...] = ()
+    env_wrappers: list[Wrapper] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
+    deviations: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ArtifactIR:
+    source: Source
+    policies: dict[str, PolicyIR]
+    path: Path | None = None  # The file or folder that was read, which is never written to.
+
+
+def observation_input(path: KeyPath, leaf: Leaf) -> Node:
+    return graph_input(tensor_name("observation", path), leaf.shape, tensor_dtype(leaf))

@@ -1,1 +1,0 @@
-"""From files to plain data. Nothing that is read here is ever imported or called."""

@@ -1,0 +1,1 @@
+"""Decoding pickles, torch files and msgpack without running anything. It knows nothing of RLlib."""

@@ -1,1 +1,0 @@
-"""Showing that an artifact acts as RLlib does."""

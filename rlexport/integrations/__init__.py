@@ -1,1 +1,0 @@
-"""Policies at work beside other tools: environments, Tune, Ray and TensorBoard."""

@@ -1,0 +1,156 @@
+"""Copies of one environment, stepped side by side, here or in a worker."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from ..channel import Channel, forward_logs
+from ..errors import Refusal, user_traceback
+from .adapters import MultiAgentAdapter, SingleAgentAdapter
+from .atari import AtariAdapter
+from .env_spec import read_env_spec
+from .making import is_env, make_env
+
+
+class VectorEnv:
+    def __init__(self, source: Any, config: dict[str, Any], seed: int, max_steps: int) -> None:
+        self._source, self._config, self._seed, self._max_steps = source, config, seed, max_steps
+        self._envs: list[Any] = []
+        self._adapters: list[SingleAgentAdapter] = []
+        self._seeds: list[int] = []
+        self._multi_agent = False
+
+    def env_spec(self, multi_agent: bool) -> dict[str, Any]:
+        """Comes first. `teams` says that there are several agents, where the environment does not."""
+        self._grow(1)
+        try:
+            env_spec = read_env_spec(self._envs[0], multi_agent)
+        except Exception as error:
+            raise _failure("when asked for its spaces", error) from error
+        self._multi_agent = env_spec["multi_agent"]
+        return env_spec
+
+    def start(self, seeds: list[int], atari: dict[str, Any] | None) -> dict[int, Any]:
+        """Begin an episode for each seed, and give each lane's first turn."""
+        self._grow(len(seeds))
+        _seed_globals(seeds[0])
+        kind = MultiAgentAdapter if self._multi_agent else SingleAgentAdapter
+        self._adapters = [
+            AtariAdapter(env, **atari) if atari else kind(env) for env in self._envs[: len(seeds)]
+        ]
+        self._seeds, turns = seeds, {}
+        for index, seed in enumerate(seeds):
+            try:
+                turns[index] = self._adapters[index].start(seed)
+            except (Exception, SystemExit) as error:
+                raise _failure(f"in reset, with the seed {seed}", error) from error
+        return turns
+
+    def step(self, actions: dict[int, dict[str, Any]]) -> tuple[dict[int, Any], dict[int, Any]]:
+        """The next turns, and the scores of the lanes that have ended."""
+        turns, scores = {}, {}
+        for index, chosen in actions.items():
+            adapter = self._adapters[index]
+            adapter.length += 1
+            try:
+                turn = adapter.step(chosen)
+            except (Exception, SystemExit) as error:
+                where = f"in step {adapter.length} of the episode with the seed {self._seeds[index]}"
+                raise _failure(where, error) from error
+            if adapter.over or adapter.length >= self._max_steps:
+                scores[index] = adapter.returns, adapter.length, not adapter.over, adapter.info
+            else:
+                turns[index] = turn
+        return turns, scores
+
+    def close(self) -> None:
+        """An environment that the user made stays open."""
+        for env in () if is_env(self._source) else self._envs:
+            try:
+                getattr(env, "close", lambda: None)()
+            except Exception:
+                logging.getLogger("rlexport").warning("The environment failed to close.", exc_info=True)
+
+    def _grow(self, count: int) -> None:
+        while len(self._envs) < count:
+            _seed_globals(self._seed + len(self._envs))
+            env = checked_env(self._source, self._config, len(self._envs))
+            if not self._envs:
+                _warn_of_learning_wrappers(env)
+            if any(env is other for other in self._envs):
+                raise Refusal(
+                    "bad-argument", "The callable gives the same environment each time. Set --envs 1."
+                )
+            self._envs.append(env)
+
+
+def checked_env(source: Any, config: dict[str, Any], copy: int) -> Any:
+    """Make an environment. Whatever the user's code raises becomes a refusal with its traceback."""
+    try:
+        return make_env(source, config, copy)
+    except Refusal:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _failure("while it was made", error) from error
+
+
+def _warn_of_learning_wrappers(env: Any) -> None:
+    """Warn of each wrapper that keeps running statistics and has not been frozen."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        fields = getattr(env, "__dict__", {})
+        if any(map(_is_running_statistics, fields.values())) and fields.get("_update_running_mean", True):
+            logging.getLogger("rlexport").warning(
+                "The wrapper %s is still learning its running statistics. Those from training are in no "
+                "checkpoint, so the policy's inputs and the returns are not what they were. Put the saved "
+                "statistics back and freeze them, with `update_running_mean = False` for Gymnasium's wrappers.",
+                type(env).__name__,
+            )
+        env = fields.get("env", fields.get("par_env"))
+
+
+def _is_running_statistics(value: Any) -> bool:
+    """Whether it has the fields of the RunningMeanStd that Gym, Gymnasium and most copies of it share."""
+    return {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()
+
+
+def _seed_globals(seed: int) -> None:
+    """Many environments ignore their seed, and draw from these."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _failure(where: str, error: BaseException) -> Refusal:
+    return Refusal("code-failed", f"The environment failed {where}:\n{user_traceback(error)}")
+
+
+def host(channel: Channel, log_level: int, arguments: tuple[Any, ...]) -> None:
+    """Keep a VectorEnv in this worker, and call the methods that the parent names."""
+    forward_logs(channel.send, log_level)
+    with closing(VectorEnv(*arguments)) as vector_env:
+        while True:
+            method, arguments = channel.receive()
+            if method == "closed":
+                return
+            channel.send("result", _plain(getattr(vector_env, method)(*arguments)))
+
+
+def _plain(value: Any) -> Any:
+    """The parent can't import the environment's own classes."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_plain, value))
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub":
+        return str(value)
+    return array if array.ndim else array.item()

@@ -1,0 +1,1 @@
+"""Building the user's model and tracing it."""

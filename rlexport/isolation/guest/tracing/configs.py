@@ -1,0 +1,63 @@
+"""The checkpoint's config, with what was a class or a space in it made real again."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from ..errors import Refusal
+from ..spaces import to_gym
+
+# The keys that mark such a value. Under NAME and OBJECT are what it was, and its place in the config.
+NAME, SPACE, OBJECT = "rlexport.name", "rlexport.space", "rlexport.object"
+_LAYERS = ("torch.nn.modules.activation", "torch.nn.functional")
+
+
+def revive(value: Any, module: ModuleType) -> Any:
+    """A name is looked up in the user's code or among torch's activations. Nothing is imported for it."""
+    if isinstance(value, (list, tuple)):
+        return type(value)(revive(item, module) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if SPACE in value:
+        return to_gym(value[SPACE])
+    if NAME in value:
+        place, _, name = value[NAME][0].rpartition(".")
+        for owner in (module, sys.modules.get(place) if place in _LAYERS else None):
+            if callable(getattr(owner, name, None)):
+                return getattr(owner, name)
+    if NAME in value or OBJECT in value:
+        return _Unavailable(*value.get(NAME) or value[OBJECT])
+    return {key: revive(item, module) for key, item in value.items()}
+
+
+def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in overrides.items():
+        both = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both else value
+    return result
+
+
+class _Unavailable:
+    """An object that only unpickling would give. It may be passed around, but not used."""
+
+    def __init__(self, name: str, key: str) -> None:
+        self._message = (
+            f"The model uses {key}, which is {name} in the checkpoint, and pickled objects are never rebuilt. "
+            f"Define that name in the code, or give a plain value with --set {key}=VALUE."
+        )
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise Refusal("needs-settings", self._message)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._refuse()
+
+    __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __int__ = __float__ = __index__ = __eq__ = (
+        _refuse
+    )
+    __hash__ = object.__hash__

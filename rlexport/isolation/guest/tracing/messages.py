@@ -1,0 +1,65 @@
+"""What rlexport asks of the tracer, and what it gets back. Spaces are in the spec's JSON form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .nests import Flat, Path
+
+
+@dataclass
+class TraceRequest:
+    framework: str  # "torch", "tf" or "tf2".
+    observation_space: dict[str, Any]  # The environment's.
+    action_space: dict[str, Any]
+    num_outputs: int
+    config: dict[str, Any]  # See configs.py for what stands in for a class or a space.
+    code: str  # What --code names. A Keras model may need none.
+    name: str | None = None  # The `:Name` in it, once the code is imported.
+    samples: Any = None  # A nest of arrays: batches of the model's inputs.
+    dtypes: dict[Path, str] = field(default_factory=dict)  # Inputs that the model takes in another type.
+    has_tf2onnx: bool = False  # Whether the worker may convert a TensorFlow graph itself.
+
+    # For a Keras model.
+    path: str = ""
+    choices: dict[Path, tuple[int, int]] = field(default_factory=dict)  # Each Discrete's start and count.
+
+    # For a policy of RLlib's.
+    weights: Any = None
+    spare: str = "$^"  # A pattern for the stored tensors that the model need not have.
+    policy_id: str = ""
+    family: str = ""
+    has_one_model: bool = True  # Whether a class that the user names can only be meant for this policy.
+    custom: dict[str, str | None] = field(default_factory=dict)  # Each custom class's name, by config key.
+    module_class: str = ""
+    catalog_class: str = ""
+    model_space: dict[str, Any] = field(default_factory=dict)  # After the connectors.
+    preprocessed: bool = False
+    wrapped: bool = False  # Whether RLlib's Atari wrappers took the preprocessor's place.
+
+
+@dataclass
+class ExportedGraph:
+    """A traced graph, with the path of each of its inputs and outputs by the name that it has there."""
+
+    inputs: dict[str, Path]
+    outputs: dict[str, Path]
+    onnx: bytes = b""
+    graph_def: bytes = b""  # A frozen TensorFlow graph, which is still to be converted.
+
+
+@dataclass
+class RecordedStep:
+    rows: list[int]  # Of the samples.
+    outputs: Flat
+
+
+@dataclass
+class TraceResult:
+    graph: ExportedGraph
+    initial_state: Flat
+    episodes: list[list[RecordedStep]]  # The live model's answers.
+    depends_on_mode: bool  # Whether it answers otherwise in training mode.
+    distribution: str | None  # For an RLModule, the built-in one by which it acts and explores.
+    ray_version: str | None = None  # Where RLlib built the model.

@@ -1,0 +1,168 @@
+"""A torch RLModule or catalog, built from a spec and called as an EnvRunner would."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..errors import Refusal
+from ..spaces import to_gym
+from . import nests
+from .classes import descends_from, find_class
+from .configs import revive
+from .messages import TraceRequest
+from .traceable import TraceableModel
+
+# The only names that are imported on a checkpoint's word.
+_STOCK = re.compile(r"(ray\.rllib\.algorithms\.\w+(?:\.torch)?\.\w+_(?:module|catalog))\.(\w+)")
+_LOG_STD_LIMIT = "log_std_clip_param_const"
+_DISTRIBUTIONS = {
+    **dict.fromkeys(("TorchCategorical", "TorchMultiCategorical", "TorchDiagGaussian"), "gaussian"),
+    "TorchSquashedGaussian": "squashed-gaussian",
+}
+
+
+def build(request: TraceRequest, module: ModuleType) -> TraceableModel:
+    import torch
+
+    model = _closest_build(request, module)
+    initial_state = model.get_initial_state()
+    is_first = True
+
+    def batch(inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs = nests.apply(lambda item: item, inputs)  # Modules take their batch apart.
+        if not nests.flatten(initial_state):
+            return {"obs": inputs["obs"]}
+        return {
+            "obs": nests.apply(lambda item: item.unsqueeze(1), inputs["obs"]),
+            "state_in": inputs["state"],
+        }
+
+    def step(inputs: dict[str, Any]) -> dict[str, Any]:
+        nonlocal is_first
+        found = model.forward_inference(batch(inputs))
+        if "actions_for_env" in found or not ("actions" in found or "action_dist_inputs" in found):
+            raise Refusal(
+                "unsupported",
+                f"{type(model).__name__}.forward_inference returns {sorted(found)}. It must return "
+                "action_dist_inputs or actions, and actions_for_env is not supported.",
+            )
+        if is_first:
+            traceable.distribution, is_first = _distribution(model, found, batch(inputs)), False
+        dist_inputs, action = found.get("action_dist_inputs"), found.get("actions")
+        if action is None and not traceable.distribution:
+            action = (
+                model.get_inference_action_dist_cls().from_logits(dist_inputs).to_deterministic().sample()
+            )
+        if dist_inputs is None and hasattr(model, "compute_q_values"):
+            dist_inputs = model.compute_q_values(batch(inputs))["qf_preds"]
+        elif dist_inputs is None:
+            dist_inputs = torch.cat(
+                [item.reshape(item.shape[0], -1).float() for item in nests.flatten(action).values()], 1
+            )
+        return {"dist_inputs": dist_inputs, "action": action, "state": found.get("state_out")}
+
+    def value(inputs: dict[str, Any]) -> Any:
+        if hasattr(model, "compute_values"):
+            return model.compute_values(batch(inputs))
+        return model.forward_exploration(batch(inputs))["vf_preds"]
+
+    traceable = TraceableModel(
+        model, step, value if request.family == "actor-critic" else None, initial_state
+    )
+    return traceable
+
+
+def _closest_build(request: TraceRequest, module: ModuleType) -> Any:
+    """The build whose tensors' names differ least from the stored ones, so that a misfit names the real gap."""
+    stored = set(request.weights)
+    builds = [_construct(request, module, inference_only=False)]
+    own = set(builds[0].state_dict())
+    if own - stored:  # An EnvRunner's copy may have been saved.
+        builds.append(_construct(request, module, inference_only=True))
+    if stored - own and hasattr(builds[0], "make_target_networks"):  # Or a Learner's.
+        builds.append(_construct(request, module, inference_only=False))
+        builds[-1].make_target_networks()
+    return min(builds, key=lambda model: len(stored ^ set(model.state_dict())))
+
+
+def _construct(request: TraceRequest, module: ModuleType, inference_only: bool) -> Any:
+    from ray.rllib.core.rl_module import rl_module
+
+    module_class = _class(request, module, "RLModule", request.module_class)
+    catalog_class = (
+        _class(request, module, "Catalog", request.catalog_class) if request.catalog_class else None
+    )
+    spec_class = getattr(rl_module, "RLModuleSpec", None) or rl_module.SingleAgentRLModuleSpec
+    accepted = inspect.signature(spec_class).parameters
+    options = {
+        "module_class": module_class,
+        "observation_space": to_gym(request.model_space),
+        "action_space": to_gym(request.action_space),
+        "catalog_class": catalog_class,
+        "model_config" if "model_config" in accepted else "model_config_dict": revive(
+            request.config["model"], module
+        ),
+    }
+    if "inference_only" in accepted:
+        options["inference_only"] = inference_only
+    elif inference_only:
+        options["model_config_dict"]["_inference_only"] = True
+    model = spec_class(**options).build()
+    if not any(name.endswith(_LOG_STD_LIMIT) for name in request.weights):
+        _remove_log_std_limits(model)
+    return model
+
+
+def _remove_log_std_limits(model: Any) -> None:
+    """Make RLlib's heads as they were before Ray 2.38, which brought both the clipping and its stored limit."""
+    for part in model.modules():
+        if hasattr(part, _LOG_STD_LIMIT):
+            delattr(part, _LOG_STD_LIMIT)
+            part.clip_log_std = False
+
+
+def _class(request: TraceRequest, module: ModuleType, base: str, recorded: str) -> Any:
+    stock = _STOCK.fullmatch(recorded)
+    if not stock:
+        return find_class(request, module, base, recorded)
+    try:
+        found = getattr(importlib.import_module(stock[1]), stock[2], None)
+    except ModuleNotFoundError:
+        found = None
+    if not descends_from(found, base):
+        raise Refusal(
+            "needs-code",
+            f"This environment's Ray has no {recorded}. Name the training environment with --python PATH.",
+        )
+    return found
+
+
+def _distribution(model: Any, found: dict[str, Any], batch: dict[str, Any]) -> str | None:
+    """The built-in rule by which the module both acts and explores, if there is one."""
+    if "actions" in found:
+        return None
+    logits = found["action_dist_inputs"]
+    explored = model.forward_exploration(batch)
+    if "actions" in explored or "action_dist_inputs" not in explored:
+        return None
+    if not np.allclose(explored["action_dist_inputs"].detach(), logits.detach(), equal_nan=True):
+        return None
+    kinds = set()
+    for maker in (model.get_inference_action_dist_cls, model.get_exploration_action_dist_cls):
+        kinds |= _kinds(maker().from_logits(logits))
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _kinds(distribution: Any) -> set[str | None]:
+    own = type(distribution)
+    if not own.__module__.startswith(("ray.rllib.core.", "ray.rllib.models.")):
+        return {None}
+    if own.__name__ == "TorchMultiDistribution":
+        return {kind for child in distribution._flat_child_distributions for kind in _kinds(child)}
+    return {_DISTRIBUTIONS.get(own.__name__)}

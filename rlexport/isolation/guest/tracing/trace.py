@@ -1,0 +1,84 @@
+"""Build the user's model, load its weights, record its answers and trace it."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import random
+import sys
+from functools import partial
+from typing import Any, Callable
+
+import numpy as np
+
+from ..errors import Refusal
+from ..importing import import_code
+from . import model_v2, plain, rl_module, tf_to_onnx
+from .messages import TraceRequest, TraceResult
+from .recording import Recorder
+from .traceable import TraceableModel
+
+
+def main(request: TraceRequest) -> TraceResult:
+    framework = request.framework
+    if framework != "torch":
+        import_tensorflow(legacy=True)
+    module, request.name = import_code(request.code, needs_tensorflow=framework != "torch")
+    factory = plain.find_factory(request, module)
+    if factory:
+        build = partial(plain.build, factory, request, module)
+    else:
+        build = partial((rl_module if request.module_class else model_v2).build, request, module)
+    mode = "tf2" if factory and framework == "tf" else framework
+    traced = trace(partial(open_model, mode, build, request), request)
+    if not factory:
+        traced.ray_version = sys.modules["ray"].__version__
+    return traced
+
+
+def import_tensorflow(legacy: bool) -> None:
+    """Before RLlib, which would turn eager mode off. `legacy` makes tf.keras Keras 2, as RLlib needs it."""
+    if legacy and importlib.util.find_spec("tf_keras"):
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    importlib.import_module("tensorflow")
+
+
+def open_model(mode: str, build: Callable[[], TraceableModel], request: TraceRequest, seed: int) -> Any:
+    random.seed(seed)
+    np.random.seed(seed)
+    if mode == "torch":
+        from .torch_model import TorchModel
+
+        return TorchModel(build, request, seed)
+    from .tf_model import EagerModel, GraphModel
+
+    return (GraphModel if mode == "tf" else EagerModel)(build, request, seed)
+
+
+def trace(open_with_seed: Callable[[int], Any], request: TraceRequest) -> TraceResult:
+    # The twin comes first, since making a TensorFlow model resets Keras.
+    twin = open_with_seed(1)
+    Recorder(twin, request)
+    model = open_with_seed(0)
+    recorder = Recorder(model, request)
+    episodes = recorder.episodes()
+    if not recorder.agrees_with(model):
+        raise Refusal(
+            "unsupported",
+            "The model gives different answers to the same input. It draws random numbers even in evaluation "
+            "mode, or it remembers something outside its declared state.",
+        )
+    if not recorder.agrees_with(twin):
+        raise Refusal(
+            "no-weights",
+            "Two copies of the model with the checkpoint's weights give different answers, so some of its values "
+            "were never saved. Look for layers kept in a plain list or dict, and for random tensors made in its "
+            "constructor. RLlib would not restore them either.",
+        )
+    exported = model.export(recorder.example())
+    if exported.graph_def and request.has_tf2onnx:
+        exported.onnx, exported.graph_def = tf_to_onnx.main(exported), b""
+    depends_on_mode = hasattr(model, "depends_on_mode") and model.depends_on_mode(recorder.example())
+    return TraceResult(
+        exported, recorder.initial_state, episodes, depends_on_mode, model.traceable.distribution
+    )

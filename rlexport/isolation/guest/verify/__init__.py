@@ -1,0 +1,1 @@
+"""Having the installed RLlib's sampler answer given episodes."""

@@ -1,0 +1,221 @@
+"""Having an EnvRunner of the RLModule stack play the script, with exploration off and the filters frozen."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ..errors import Refusal
+from .release import DEFAULT_ID, RELEASE, algorithm_class, lookup, replace, with_settings
+from .replay import MultiAgentReplay, Script, SingleAgentReplay, registered
+from .restoring import CONSTRUCTOR, Restored, require_restored
+from .unpickling import Loader
+
+_PIPELINES = {"env_to_module_connector": "_env_to_module", "module_to_env_connector": "_module_to_env"}
+_ALONE = {
+    "num_env_runners": 0,
+    "num_envs_per_env_runner": 1,
+    "num_gpus_per_env_runner": 0,
+    "gym_env_vectorize_mode": "sync",
+    "disable_env_checking": True,
+    "restart_failed_sub_environments": False,
+    "env_config": {},
+}
+_MAPPING_TRIES = 32
+
+
+def play(
+    script: Script, request: dict[str, Any], restored: Restored, loader: Loader, facts: dict[str, Any]
+) -> None:
+    config, folders = _config(restored, request), dict(restored.folders)
+    pipelines = _pipeline_folders(restored, config)
+    vars(config).update(_ALONE)
+    entries = list(dict.fromkeys(episode["policy"] for episode in script.episodes))
+    is_whole = restored.config is not None
+    if not is_whole and len(folders) == len(entries) == 1:  # A module saved alone does not know its id.
+        folders = dict(zip(entries, folders.values()))
+    facts.update(policies=list(map(str, folders)), has_own_config=is_whole, without_spaces=[], flattens=False)
+    if is_whole and list(folders) != [DEFAULT_ID]:
+        spaces = _agent_spaces(pipelines, loader)
+        require_restored(entries, list(folders), list(spaces))
+        runner, modules = _multi_agent_runner(config, script, request, folders, spaces, loader)
+    else:
+        require_restored(entries, list(folders), [])
+        if len(entries) > 1:
+            raise Refusal(
+                "unsupported", "Modules saved without their algorithm are checked singly: use --policy."
+            )
+        modules = {entries[0]: _module(folders[entries[0]], loader)}
+        runner = _single_agent_runner(config, script, request, modules, is_whole)
+    for name, folder in pipelines.items():
+        getattr(runner, _PIPELINES[name]).restore_from_path(folder)
+    for connector in runner._env_to_module.connectors:
+        replace(connector, "_update_stats", False)
+    for module in modules.values():
+        _listen(module, script)
+    script.rewind()
+    with torch.no_grad():
+        while True:
+            runner.sample(num_episodes=1, explore=False)
+
+
+def _module(folder: Path, loader: Loader) -> Any:
+    """The learner's copy, which has the value head that an EnvRunner's copy drops."""
+    if not (folder / CONSTRUCTOR).is_file():
+        return lookup("core.rl_module.rl_module:RLModule").from_checkpoint(str(folder)).eval()
+    made = loader.file(folder / CONSTRUCTOR)
+    args, kwargs = made["ctor_args_and_kwargs"]
+    module = made["class"](*args, **kwargs)
+    module.restore_from_path(folder)
+    return module.eval()
+
+
+def _pipeline_folders(restored: Restored, config: Any) -> dict[str, Path]:
+    """Ask the algorithm's class which components one with this config restores, and find the connectors there."""
+    if restored.config is None or restored.state:
+        return {}
+    components = lookup("algorithms.algorithm:Algorithm").get_checkpointable_components
+    evaluates = bool(config.evaluation_interval or config.evaluation_num_env_runners)
+    algorithm = mock.MagicMock(
+        config=config,
+        env_runner=not config.num_env_runners or getattr(config, "create_local_env_runner", True),
+        eval_env_runner=evaluates,
+        eval_env_runner_group=evaluates,
+    )
+    names = [name for name, _ in components(algorithm)]
+    folders = {}
+    for pipeline in _PIPELINES:
+        places = [restored.path / name / ("" if name == pipeline else pipeline) for name in names]
+        if any(map(Path.is_dir, places)):
+            folders[pipeline] = next(filter(Path.is_dir, places))
+    return folders
+
+
+def _config(restored: Restored, request: dict[str, Any]) -> Any:
+    """A module that was saved alone has no config, and gets the algorithm's defaults."""
+    stored = restored.config or {}
+    config = algorithm_class(restored.algorithm, request["algorithm"]).get_default_config()
+    kept = {
+        key: value for key, value in stored.items() if not key.startswith("callbacks") and key != "_is_frozen"
+    }
+    # As AlgorithmConfig.from_state does it, but over this release's defaults.
+    renamed = {key: value for key, value in kept.items() if key not in vars(config)}
+    vars(config).update(kept)
+    config.update_from_dict({key: renamed[key] for key in ("framework", "lambda") if key in renamed})
+    config.update_from_dict(with_settings({}, request["settings"]))
+    return config
+
+
+def _single_agent_runner(
+    config: Any, script: Script, request: dict[str, Any], modules: dict[str, Any], is_whole: bool
+) -> Any:
+    [(name, module)] = modules.items()
+    # The module's own action space, so that wrong bounds in the artifact show.
+    acted = (module if hasattr(module, "action_space") else module.config).action_space
+    config.env = registered(SingleAgentReplay, script, (request["spaces"][name][0], acted))
+    if not is_whole:
+        config.rl_module(rl_module_spec=lookup("core.rl_module.rl_module:RLModuleSpec").from_module(module))
+    runner = (config.env_runner_cls or lookup("env.single_agent_env_runner:SingleAgentEnvRunner"))(
+        config=config
+    )
+    runner.module = module
+    return runner
+
+
+def _agent_spaces(pipelines: dict[str, Path], loader: Loader) -> dict[Any, tuple[Any, Any]]:
+    folder = pipelines.get("env_to_module_connector")
+    args = loader.file(folder / CONSTRUCTOR)["ctor_args_and_kwargs"][0] if folder else ()
+    return {agent: (args[0][agent], args[1][agent]) for agent in args[0].spaces} if args else {}
+
+
+def _multi_agent_runner(
+    config: Any,
+    script: Script,
+    request: dict[str, Any],
+    folders: dict[Any, Path],
+    spaces: dict[Any, Any],
+    loader: Loader,
+) -> tuple[Any, dict[str, Any]]:
+    """Return the runner and its modules: only those that are played, since a scripted one may need code."""
+    given = request["spaces"]
+    spaces = spaces or {
+        agent: given[entry] for entry in given for agent in request["agents"][entry] or [entry]
+    }
+    served = {agent: _modules_of(config, agent) for agent in spaces}
+    for episode in script.episodes:
+        episode["agent"], episode["module"] = _agent_and_module(episode["policy"], request, spaces, served)
+    played = dict.fromkeys(episode["module"] for episode in script.episodes)
+    require_restored(list(played), list(folders), [])
+    modules = {name: _module(folders[name], loader) for name in played}
+    if len(modules) < len(folders):
+        _keep_only(config, modules)
+    config.env = registered(MultiAgentReplay, script, spaces)
+    runner = lookup("env.multi_agent_env_runner:MultiAgentEnvRunner")(config=config)
+    vars(runner.config)["policy_mapping_fn"] = lambda *_, **__: script.episode["module"]
+    for name, module in modules.items():
+        runner.module.add_module(name, module, override=True)
+    return runner, modules
+
+
+def _keep_only(config: Any, modules: dict[str, Any]) -> None:
+    single = lookup(
+        "core.rl_module.rl_module:RLModuleSpec", "core.rl_module.rl_module:SingleAgentRLModuleSpec"
+    )
+    multi = lookup(
+        "core.rl_module.multi_rl_module:MultiRLModuleSpec",
+        "core.rl_module.marl_module:MultiAgentRLModuleSpec",
+    )
+    specs = {name: single.from_module(module) for name, module in modules.items()}
+    policy = lookup("policy.policy:PolicySpec")
+    vars(config).update(
+        policies={
+            name: policy(None, spec.observation_space, spec.action_space) for name, spec in specs.items()
+        },
+        policies_to_train=None,
+        policy_mapping_fn=lambda *_, **__: next(iter(modules)),
+        _rl_module_spec=multi(**{"rl_module_specs" if RELEASE >= (2, 38) else "module_specs": specs}),
+    )
+
+
+def _modules_of(config: Any, agent: Any) -> list[str]:
+    """The modules that the checkpoint's own function gives an agent. It may draw them, or go by the episode."""
+    found = []
+    for at in range(_MAPPING_TRIES):
+        with contextlib.suppress(Exception):  # It may want more of an episode than this.
+            found.append(str(config.policy_mapping_fn(agent, SimpleNamespace(id_=f"{at:032x}"))))
+    return list(dict.fromkeys(found))
+
+
+def _agent_and_module(
+    entry: str, request: dict[str, Any], spaces: dict[Any, Any], served: dict[Any, list[str]]
+) -> tuple[Any, str]:
+    """The agent that plays an entry of the artifact, and the module that RLlib has for that agent."""
+    stated = [agent for agent in spaces if str(agent) in request["agents"][entry]]
+    mapped = [agent for agent in spaces if entry in served[agent]]
+    fitting = [agent for agent in spaces if spaces[agent] == request["spaces"][entry]]
+    agent = (stated or mapped or fitting or list(spaces))[0]
+    return agent, served[agent][0] if stated and served[agent] and entry not in served[agent] else entry
+
+
+def _listen(module: Any, script: Script) -> None:
+    forward = module.forward_inference
+
+    def hear_and_return(batch: Any, **kwargs: Any) -> Any:
+        seen = copy.deepcopy(batch)
+        output = forward(batch, **kwargs)
+        scores = getattr(module, "compute_q_values", None) or getattr(module, "_qf", None)
+        value = getattr(module, "compute_values", None) or getattr(module, "_compute_values", None)
+        found = output.get("action_dist_inputs")
+        script.hear(
+            dist_inputs=scores(seen)["qf_preds"] if found is None and scores else found,
+            value=value(seen) if value and script.episode["has_value"] else None,
+        )
+        return output
+
+    module.forward_inference = hear_and_return

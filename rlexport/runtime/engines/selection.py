@@ -1,0 +1,115 @@
+"""Choosing an engine and a device."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from rlexport.errors import Error, brief, import_extra
+from rlexport.formats.artifact import Bundle
+from rlexport.runtime.engines.base import ENGINES, Engine, EngineOptions
+from rlexport.runtime.engines.gpus import Gpu, NoGpuError, find_gpu, list_gpus
+from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
+from rlexport.runtime.probes import replay_probes
+
+NO_GPU_FOUND = "No GPU was found, so policies run on the CPU."
+_GPU_ORDER = ("torch", "onnxruntime", "tensorflow")
+_log = logging.getLogger("rlexport")
+
+
+def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
+    """Return a warm engine that has passed the artifact's probes."""
+    gpus = gpus_to_try(options)
+    failures: list[Error] = []
+    engine = _first(bundle, options, gpus, failures)
+    if engine is None and not options.device.startswith("cuda"):
+        if gpus:
+            _log_once(logging.WARNING, f"A policy runs on the CPU, and not on the GPU. {_reasons(failures)}")
+        failures = []
+        engine = _first(bundle, options, [None], failures)
+    if engine is None:
+        # A framework that is merely not installed is the least telling cause.
+        telling = next((error for error in failures if error.code != "needs-extra"), failures[0])
+        raise telling if len(failures) == 1 else Error(telling.code, _reasons(failures, "\n"))
+    why = _reasons(failures) or "It passed the probes."
+    _log.info("%s runs on %s, %s. %s", brief(bundle.policy_id), engine.name, engine.device, why)
+    if engine.precision != options.precision:
+        _log.warning("%s on %s has no %s: it runs in float32.", engine.name, engine.device, options.precision)
+    return engine
+
+
+def gpus_to_try(options: EngineOptions) -> list[Gpu]:
+    """Return the GPUs that the options allow, this worker's own first. Where `auto` finds none, say so once."""
+    if options.device == "cpu":
+        return []
+    if options.device != "auto":
+        return [find_gpu(options.device, options.worker)]
+    try:
+        gpus = list_gpus()
+    except NoGpuError:
+        _log_once(logging.INFO, NO_GPU_FOUND)
+        return []
+    except Error as error:
+        _log_once(logging.WARNING, f"Policies run on the CPU. {error}")
+        return []
+    own = options.worker % len(gpus)
+    return gpus[own:] + gpus[:own]
+
+
+def engine_class(name: str) -> Callable[[Bundle, EngineOptions, Gpu | None], Engine]:
+    """Imports the engine's framework. The class takes the GPU to run on, or None for the CPU."""
+    if name == "torch":
+        import_extra("torch", "torch", "The torch engine")
+        from rlexport.runtime.engines.on_torch.engine import TorchEngine
+
+        return TorchEngine
+    if name == "tensorflow":
+        from rlexport.runtime.engines.on_tensorflow.engine import TensorFlowEngine
+
+        return TensorFlowEngine
+    from rlexport.runtime.engines.onnx_runtime import OnnxRuntimeEngine
+
+    return OnnxRuntimeEngine
+
+
+def start_engine(name: str, bundle: Bundle, options: EngineOptions, gpu: Gpu | None) -> Engine:
+    """This engine on this device, or an Error."""
+    device = gpu.device if gpu else "cpu"
+    try:
+        engine = engine_class(name)(bundle, options, gpu)
+        replay_probes(bundle, engine)
+    except Error:
+        raise
+    except Exception as error:  # Each framework has exceptions of its own.
+        if is_out_of_memory(error):
+            raise no_memory(device) from error
+        raise Error(
+            "no-device" if gpu else "unsupported",
+            f"{name} on {device} can't start ({brief(str(error), 300)}): use another engine or device.",
+        ) from error
+    return engine
+
+
+def _first(
+    bundle: Bundle, options: EngineOptions, gpus: Sequence[Gpu | None], failures: list[Error]
+) -> Engine | None:
+    for gpu in gpus:
+        order = _GPU_ORDER if gpu else ENGINES
+        for name in order if options.engine == "auto" else [options.engine]:
+            try:
+                return start_engine(name, bundle, options, gpu)
+            except Error as error:
+                # A copy, since the traceback would keep the failed engine's memory.
+                failures.append(Error(error.code, error.message))
+                if gpu is None and error.code not in ("unsupported", "needs-extra"):
+                    return None  # On the CPU the fault is the artifact's, and no other engine would help.
+    return None
+
+
+def _reasons(errors: Sequence[Error], separator: str = " ") -> str:
+    return separator.join(dict.fromkeys(error.message for error in errors))
+
+
+@cache
+def _log_once(level: int, message: str) -> None:
+    """Log a fact about the machine, which is the same for every policy and every reload."""
+    _log.log(level, "%s", message)

@@ -1,1 +1,0 @@
-"""Taking a policy to runtimes that know nothing of rlexport."""

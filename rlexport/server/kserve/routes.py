@@ -1,0 +1,145 @@
+"""The routes under /v2."""
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+
+import rlexport
+from rlexport.errors import Error, brief, listing
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import Tensor
+from rlexport.server.http.messages import json_response, read_body
+from rlexport.server.kserve.tensors import inputs_of, name_outputs, outputs_of, read_inputs, rows_by_artifact
+from rlexport.server.kserve.wire import DATATYPES, HEADER_LENGTH, Parameters, decode_request, encode_reply
+from rlexport.server.model import ServedPolicy, check_batch_size
+from rlexport.server.service import MODEL_KEY, Service
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+# A policy's id may hold slashes, so `name` takes them, and the longer routes come first.
+_MODEL = "/models/{name:path}"
+_VERSION = _MODEL + "/versions/{version}"
+_EXAMPLE = {"inputs": [{"name": "observation", "datatype": "FP32", "shape": [1, 4], "data": [0, 0, 0, 0]}]}
+_BODY = {
+    "requestBody": {"content": {"application/json": {"schema": {"type": "object"}, "example": _EXAMPLE}}}
+}
+
+
+@router.get("", summary="The server's name, version and extensions")
+async def server_metadata() -> Response:
+    return json_response(
+        {"name": "rlexport", "version": rlexport.__version__, "extensions": ["binary_tensor_data"]}
+    )
+
+
+@router.get("/health/live", summary="Whether the process and its engines work")
+async def server_live(request: Request) -> Response:
+    request.app.state.service.health.require()
+    return json_response({"live": True})
+
+
+@router.get("/health/ready", summary="Whether to send requests here")
+async def server_ready(request: Request) -> Response:
+    request.app.state.service.health.require()
+    if not request.app.state.service.ready:
+        raise Error("busy", "The server has no model yet, or is shutting down.")
+    return json_response({"ready": True})
+
+
+@router.get(_MODEL + "/ready", summary="Whether a model is ready")
+@router.get(_VERSION + "/ready", summary="Whether a version is ready")
+async def model_ready(request: Request, name: str, version: str | None = None) -> Response:
+    service: Service = request.app.state.service
+    service.health.require()
+    model, policy = _split(service, name)
+    served = await service.repository.find_version(model, version)
+    if policy is not None:
+        served.policy(policy)
+    return json_response({"name": name, "ready": True})
+
+
+@router.get(_MODEL, summary="A model's input and output tensors")
+@router.get(_VERSION, summary="A version's input and output tensors")
+async def model_metadata(request: Request, name: str, version: str | None = None) -> Response:
+    service: Service = request.app.state.service
+    policy = await _find(service, name, version, None)
+    metadata = {
+        "name": name,
+        "versions": service.repository.models[policy.model].labels,
+        "platform": "onnx_onnxv1",
+        "inputs": [_described(tensor) for tensor in inputs_of(policy.runner)],
+        "outputs": [_described(tensor) for tensor in outputs_of(policy.runner)],
+    }
+    return json_response(metadata)
+
+
+@router.post(_MODEL + "/infer", summary="Run a batch", openapi_extra=_BODY)
+@router.post(_VERSION + "/infer", summary="Run a batch on a version", openapi_extra=_BODY)
+async def infer(request: Request, name: str, version: str | None = None) -> Response:
+    service: Service = request.app.state.service
+    body = await read_body(request.scope, request.receive, service.settings.max_body)
+    asked, tensors = decode_request(body, request.headers.get(HEADER_LENGTH))
+    counts = {len(array) for array in tensors.values()}
+    if len(counts) != 1:
+        raise Error("bad-argument", "There must be inputs, all with the batch's size as their first axis.")
+    check_batch_size(count := counts.pop(), service.settings.max_batch)
+    wanted = [item.name for item in asked.outputs or ()]
+    parts, order, versions = [], [], []
+    for artifact, rows in rows_by_artifact(tensors, count).items():
+        policy = await _find(service, name, version, artifact)
+        request.scope[MODEL_KEY] = policy.model
+        part = tensors if len(rows) == count else {key: array[rows] for key, array in tensors.items()}
+        parts.append(await _run(policy, part, rows, asked.parameters or Parameters(), wanted))
+        order += rows
+        versions.append(policy.version)
+    return encode_reply(asked, name, versions[0], _joined(parts, order))
+
+
+def _split(service: Service, name: str) -> tuple[str, str | None]:
+    """MODEL:POLICY names one of several policies in a way that every client can send."""
+    model, colon, policy = name.partition(":")
+    return (model, policy) if colon and name not in service.repository.models else (name, None)
+
+
+async def _find(service: Service, name: str, version: str | None, artifact: str | None) -> ServedPolicy:
+    model, policy = _split(service, name)
+    served = await service.repository.find_version(model, version, artifact)
+    if policy is None and len(served.policies) > 1:
+        names = listing(f"{model}:{item}" for item in served.policies)
+        raise Error("bad-argument", f"The model {brief(model)} has several policies. Ask for one of {names}.")
+    return served.policy(policy)
+
+
+async def _run(
+    policy: ServedPolicy, tensors: dict[str, Array], rows: list[int], options: Parameters, wanted: list[str]
+) -> dict[str, Array]:
+    runner = policy.runner
+    runner.check_exploration(options.explore, options.seed)
+    inputs, steps = read_inputs(runner, tensors)
+    if options.explore:
+        inputs.append(
+            np.array([runner.noise(options.seed, *at) for at in zip(rows, steps.tolist(), strict=True)])
+        )
+    named = name_outputs(
+        runner, await policy.run(inputs, options.explore, not wanted or "value" in wanted), steps
+    )
+    if unknown := [name for name in wanted if name not in named]:
+        names = listing((tensor.name for tensor in outputs_of(runner)), 20)
+        raise Error(
+            "bad-argument",
+            f"There is no output {listing(unknown)}. The model has {names}; a logp needs the parameter `explore`.",
+        )
+    return {name: named[name] for name in wanted or named}
+
+
+def _joined(parts: list[dict[str, Array]], order: list[int]) -> dict[str, Array]:
+    """Put the rows that different versions answered back in their order."""
+    layouts = [{name: (array.shape[1:], array.dtype) for name, array in part.items()} for part in parts]
+    if any(layout != layouts[0] for layout in layouts):
+        raise Error(
+            "bad-state", "The rows' episodes are on versions with different outputs. Send them apart."
+        )
+    return {name: np.concatenate([part[name] for part in parts])[np.argsort(order)] for name in parts[0]}
+
+
+def _described(tensor: Tensor) -> dict[str, object]:
+    return {"name": tensor.name, "datatype": DATATYPES[tensor.dtype], "shape": [-1, *tensor.shape]}

@@ -1,0 +1,195 @@
+"""Opening the port, and running one worker or several."""
+
+import ipaddress
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from rlexport.errors import Error, brief
+from rlexport.runtime.engines.selection import gpus_to_try
+from rlexport.server.logs import configure_logs
+from rlexport.server.options import ProcessSettings, Settings
+
+log = logging.getLogger("rlexport")
+
+_RESTART_PAUSE = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def run(settings: Settings, process: ProcessSettings) -> None:
+    """Serve until a signal. The port opens only when every worker has its models.
+
+    A lone worker on the CPU runs in this process. One on a GPU never does, since only the end of its process
+    frees a failed CUDA context.
+    """
+    on_gpu = bool(gpus_to_try(settings.engine))
+    if not on_gpu:  # Or each worker would say again that there is no GPU.
+        settings = replace(settings, engine=replace(settings.engine, device="cpu"))
+    with _bind(process) as listener:
+        if not settings.api_key and not is_loopback(process.host):
+            log.warning("Anyone who can reach %s can use this server. Set RLEXPORT_API_KEY.", process.host)
+        process = replace(process, port=listener.getsockname()[1])
+        if process.workers > 1 or on_gpu:
+            _supervise(settings, process, listener)
+        elif _serve_here(settings, process, listener):
+            log.error("The worker has stopped. Starting another.")
+            with _bind(process) as reopened:
+                _supervise(settings, process, reopened)
+    log.info("Stopped")
+
+
+def _serve_here(settings: Settings, process: ProcessSettings, listener: socket.socket) -> bool:
+    """Run one worker in this process, which closes the listener. Return whether another must take its place."""
+    from rlexport.server.app import create_app
+    from rlexport.server.http.server import Worker
+
+    app = create_app(settings)
+    worker = Worker(app, app.service, process)
+    handlers = {number: signal.signal(number, worker.handle_exit) for number in _SIGNALS}
+    _open(listener)
+    worker.serve_on(listener)
+    if worker.wants_replacing:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return worker.wants_replacing
+
+
+def _supervise(settings: Settings, process: ProcessSettings, listener: socket.socket) -> None:
+    with tempfile.TemporaryDirectory(prefix="rlexport-metrics-") as folder:
+        _Supervisor(replace(settings, metrics_folder=Path(folder)), process, listener).run()
+
+
+def _bind(process: ProcessSettings) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in process.host else socket.AF_INET)
+    try:
+        if os.name != "nt":  # There it would let two servers share the port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((process.host, process.port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise _no_port(process.host, process.port, error) from error
+    return listener
+
+
+def _open(listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(2048)
+    except OSError as error:
+        raise _no_port(host, port, error) from error
+    log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+
+def _no_port(host: str, port: int, error: Exception) -> Error:
+    cause = getattr(error, "strerror", None) or error
+    return Error(
+        "io", f"Can't listen on {brief(host)}, port {port}: {cause}. Choose another --host or --port."
+    )
+
+
+class _Supervisor:
+    """uvicorn's own would open the port with the first worker, and restart for ever one that can't load."""
+
+    def __init__(self, settings: Settings, process: ProcessSettings, listener: socket.socket) -> None:
+        self._settings, self._process, self._listener = settings, process, listener
+        self._context = multiprocessing.get_context("spawn")
+        self._pipes: dict[Any, Any] = {}  # By process.
+        self._indices: dict[
+            Any, int
+        ] = {}  # By process. A replacement takes the same one, and so the same GPU.
+        self._stopping = False
+
+    def run(self) -> None:
+        try:
+            for worker in [self._spawn(index) for index in range(self._process.workers)]:
+                if error := self._await_load(worker):
+                    raise error
+            for number in _SIGNALS:
+                signal.signal(number, self._on_signal)
+            _open(self._listener)
+            for pipe in self._pipes.values():
+                pipe.send("serve")
+            self._keep_alive()
+            self._listener.close()
+            for worker in self._pipes:
+                worker.join()
+        finally:
+            for worker in self._pipes:
+                worker.kill()
+                worker.join()
+
+    def _keep_alive(self) -> None:
+        while not self._stopping:
+            wait([worker.sentinel for worker in self._pipes], timeout=0.1)
+            for dead in [worker for worker in self._pipes if not worker.is_alive()]:
+                time.sleep(_RESTART_PAUSE)
+                if self._stopping:
+                    return
+                self._pipes.pop(dead).close()
+                log.error("Worker %d ended with status %d. Starting another.", dead.pid, dead.exitcode)
+                worker = self._spawn(self._indices.pop(dead))
+                if error := self._await_load(worker):
+                    log.error("The new worker can't start (%s): %s", error.code, error)
+                else:
+                    with suppress(OSError):
+                        self._pipes[worker].send(signal.SIGINT if self._stopping else "serve")
+
+    def _spawn(self, index: int) -> Any:
+        settings = replace(self._settings, engine=replace(self._settings.engine, worker=index))
+        ours, theirs = self._context.Pipe()
+        worker = self._context.Process(target=_work, args=(settings, self._process, self._listener, theirs))
+        worker.start()
+        theirs.close()
+        self._pipes[worker], self._indices[worker] = ours, index
+        return worker
+
+    def _await_load(self, worker: Any) -> Error | None:
+        try:
+            error: Error | None = self._pipes[worker].recv()
+        except (EOFError, OSError):
+            return Error("internal", "A worker ended while it was loading the models.")
+        return error
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._stopping = True
+        for pipe in self._pipes.values():
+            with suppress(OSError):
+                pipe.send(number)
+
+
+def _work(settings: Settings, process: ProcessSettings, listener: socket.socket, pipe: Any) -> None:
+    """A worker's life. Signals come through the pipe, which also shows when the supervisor has died."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    from rlexport.server.app import create_app
+    from rlexport.server.http.server import Worker
+
+    configure_logs(process.log_format, process.log_level)
+    try:
+        app = create_app(settings)
+        worker = Worker(app, app.service, process, pipe)
+    except Error as error:
+        pipe.send(Error(error.code, error.message))
+        return
+    with suppress(EOFError, BrokenPipeError):
+        pipe.send(None)
+        if pipe.recv() == "serve":
+            worker.serve_on(listener)
+    if worker.wants_replacing:
+        os._exit(1)  # A framework's clean-up may hang or abort on a failed device.

@@ -1,0 +1,1 @@
+"""Local and remote paths, archives and atomic writes."""

@@ -1,0 +1,1 @@
+"""Writing a policy for runtimes that know nothing of rlexport."""

@@ -1,0 +1,92 @@
+"""A SavedModel, as the next version in a folder that TensorFlow Serving can watch."""
+
+import logging
+import secrets
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from rlexport.errors import Error
+from rlexport.formats.artifact import Bundle
+from rlexport.formats.spaces import Array
+from rlexport.formats.spec import GraphName
+from rlexport.runtime.engines.base import Engine
+from rlexport.runtime.engines.on_tensorflow import tf
+from rlexport.runtime.engines.on_tensorflow.graph import eagerly, trace
+from rlexport.runtime.probes import replay_probes
+from rlexport.targets.manifest import describe_graph, encode_manifest
+
+_SIGNATURES: dict[GraphName, str] = {"act": "serving_default", "explore": "explore", "value": "value"}
+# TensorFlow leaves this folder to others.
+_MANIFEST = Path("assets.extra", "rlexport.json")
+
+
+def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
+    """Gives the version's folder and its guide. It has been loaded again, and has passed the probes."""
+    stage = output / f".rlexport-new-{secrets.token_hex(4)}"
+    logging.getLogger("absl").addFilter(_worth_logging)
+    try:
+        target = output / str(_next_version(output))
+        (stage / _MANIFEST).parent.mkdir(parents=True)
+        with eagerly(), tf.device("/CPU:0"):
+            _save(bundle, stage)
+            replay_probes(bundle, _Reloaded(bundle, stage))
+        signatures = {_SIGNATURES[name]: describe_graph(bundle, name) for name in bundle.graphs}
+        (stage / _MANIFEST).write_bytes(encode_manifest(bundle, signatures=signatures))
+        stage.rename(target)
+    except OSError as error:
+        raise Error("io", f"{output} can't be written: {error.strerror or error}.") from error
+    except tf.errors.OpError as error:
+        raise Error("io", f"TensorFlow can't write {output}: {error.message}") from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+    return [target, target / _MANIFEST]
+
+
+def _next_version(output: Path) -> int:
+    if not output.exists():
+        return 1
+    entries = (
+        [path for path in output.iterdir() if not path.name.startswith(".")] if output.is_dir() else [output]
+    )
+    versions = [path for path in entries if path.name.isdecimal() and (path / "saved_model.pb").exists()]
+    if entries and not versions:
+        raise Error(
+            "exists", f"{output} exists and holds no numbered SavedModels. Choose another output with -o."
+        )
+    return 1 + max((int(path.name) for path in entries if path.name.isdecimal()), default=0)
+
+
+def _save(bundle: Bundle, folder: Path) -> None:
+    variables: dict[str, Any] = {}
+    with tf.device(None):  # The server chooses the device.
+        signatures = {
+            _SIGNATURES[name]: trace(onnx.load_model_from_string(data), bundle.weights, variables)
+            for name, data in bundle.graphs.items()
+        }
+    root = tf.Module()
+    root.weights = list(variables.values())
+    tf.saved_model.save(root, str(folder), signatures)
+
+
+def _worth_logging(record: logging.LogRecord) -> bool:
+    """TensorFlow warns that it renames an input with a dot, but the signatures keep the name."""
+    return "not a valid tf.function parameter name" not in record.getMessage()
+
+
+class _Reloaded(Engine):
+    name, device = "The SavedModel", "cpu"
+
+    def __init__(self, bundle: Bundle, folder: Path) -> None:
+        self._graphs, self._model = bundle.policy.graphs, tf.saved_model.load(str(folder))
+
+    def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
+        interface = self._graphs[graph]
+        named = {
+            tensor.name: tf.constant(array) for tensor, array in zip(interface.inputs, inputs, strict=True)
+        }
+        outputs = self._model.signatures[_SIGNATURES[graph]](**named)
+        return [outputs[tensor.name].numpy() for tensor in interface.outputs]

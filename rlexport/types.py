@@ -1,0 +1,26 @@
+"""Names for the public functions' arguments whose classes belong to optional packages."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+
+class Env(Protocol):
+    """An environment of Gymnasium, Gym, PettingZoo's parallel API or RLlib."""
+
+    def reset(self, *arguments: Any, **options: Any) -> Any: ...
+
+    def step(self, action: Any, /) -> Any: ...
+
+
+class KerasModel(Protocol):
+    @property
+    def layers(self) -> Any: ...
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any: ...
+
+
+# A Gymnasium id, "module:callable", "file.py:callable", a callable or an environment.
+EnvSource: TypeAlias = str | Callable[..., Env] | Env
+# One observation or action, as the environment has it: a number or an array, or dicts and tuples of them.
+Observation: TypeAlias = Any
+Action: TypeAlias = Any

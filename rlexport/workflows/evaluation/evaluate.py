@@ -1,0 +1,119 @@
+"""`evaluate`."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlexport.errors import Error, brief
+from rlexport.formats.artifact import read_bundle, read_spec
+from rlexport.isolation.guest.envs.making import registered_creator
+from rlexport.runtime.engines.base import EngineOptions
+from rlexport.runtime.local import LocalPolicy
+from rlexport.runtime.policy import Policy
+from rlexport.storage.fetching import fetched
+from rlexport.workflows.evaluation.options import EPISODES, MAX_STEPS, Agents, Options
+from rlexport.workflows.evaluation.ray_workers import play_on_ray
+from rlexport.workflows.evaluation.results import Evaluation, Score, summarize
+from rlexport.workflows.evaluation.rollout import Job, play
+from rlexport.workflows.evaluation.workers import play_on_workers
+
+
+def evaluate(
+    artifact: str | os.PathLike[str] | Policy,
+    env: Any,
+    *,
+    env_config: Mapping[str, Any] | None = None,
+    episodes: int = EPISODES,
+    seed: int = 0,
+    max_steps: int = MAX_STEPS,
+    explore: bool = False,
+    policy: str | None = None,
+    agents: Agents | None = None,
+    envs: int | None = None,
+    workers: int = 0,
+    ray: str | None = None,
+    python: str | os.PathLike[str] | None = None,
+    engine: str = "auto",
+    device: str = "cpu",
+    progress: bool = False,
+) -> Evaluation:
+    """Play episodes with an artifact's policies. The same seed gives the same returns on any workers.
+
+    Args:
+        artifact: An artifact, or a Policy from `load` or `connect`.
+        env: A Gymnasium id, "module:callable", "file.py:callable", a callable or an environment.
+        env_config: Given whole to a callable that takes a config, as in RLlib, and else as keywords.
+        episodes: How many to play. Episode i is reset with `seed + i`.
+        max_steps: Cut an episode off after this many steps.
+        explore: Sample the actions, in place of taking the best.
+        policy: The policy of a single-agent environment, or of the agents that `agents` leaves out.
+        agents: Each agent's policy: a dict whose keys may hold a *, or a function of the agent's name.
+        envs: How many copies of the environment a worker steps as one batch.
+        workers: How many processes play. With 0, this one does.
+        ray: Run the workers on the Ray cluster at this address, or on a new one with "local".
+        python: Run the environment under this Python, or virtual environment.
+        engine: As for `load`, like `device`. A Policy keeps its own.
+        progress: Show a progress bar.
+    """
+    options = Options(
+        env if python else registered_creator(env),
+        env_config,
+        episodes=episodes,
+        seed=seed,
+        max_steps=max_steps,
+        explore=explore,
+        policy=policy,
+        agents=agents,
+        envs=envs,
+        workers=workers,
+        ray=ray,
+        python=python,
+        engine=artifact._runner.options
+        if isinstance(artifact, LocalPolicy)
+        else EngineOptions(engine, device),
+    )
+    return run(artifact, options, progress=progress)
+
+
+def run(artifact: str | os.PathLike[str] | Policy, options: Options, *, progress: bool = False) -> Evaluation:
+    job = _job(artifact, options)
+    if options.ray is not None:
+        scores = play_on_ray(job)
+    else:
+        scores = play_on_workers(job) if options.workers else play(job, options.groups())
+    with closing(scores):
+        result = summarize(_tracked(scores, options.episodes) if progress else scores)
+    if result.capped:
+        logging.getLogger("rlexport").warning(
+            "%d of %d episodes were cut off at %d steps. --max-steps moves the cap.",
+            *(result.capped, options.episodes, options.max_steps),
+        )
+    return result
+
+
+def _job(artifact: str | os.PathLike[str] | Policy, options: Options) -> Job:
+    if isinstance(artifact, Policy):
+        name = artifact.name
+        spec = msgspec.structs.replace(artifact._spec, policies={name: artifact._spec.policies[name]})
+        return Job(
+            spec, {name: artifact._runner.bundle if isinstance(artifact, LocalPolicy) else artifact}, options
+        )
+    if not isinstance(artifact, str | os.PathLike):
+        raise Error("bad-argument", f"Give an artifact or a Policy to evaluate, not {brief(artifact)}.")
+    with fetched(artifact) as folder:
+        spec = read_spec(Path(folder))
+        return Job(spec, {name: read_bundle(folder, name, spec) for name in spec.policies}, options)
+
+
+def _tracked(scores: Iterator[Score], episodes: int) -> Iterator[Score]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        yield from bar.track(scores, episodes, description="Episodes")

@@ -1,0 +1,154 @@
+"""Which policy plays each agent, and whether the agent's spaces fit it."""
+
+import fnmatch
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlexport.errors import Error, brief, listing
+from rlexport.formats.spaces import Box, Dict, Space, Tuple
+from rlexport.formats.spaces.gym import from_gym
+from rlexport.formats.spec import PolicySpec, Spec
+from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT
+from rlexport.workflows.evaluation.options import Options
+
+SpacePair = tuple[Space, Space]
+# Old gym wrote float32's largest number for "no bound".
+_UNBOUNDED = 1e30
+
+
+def read_pair(sketches: Any) -> SpacePair | None:
+    """The observation and action spaces that portable/sketches.py described."""
+    return (from_gym(_stand_in(sketches[0])), from_gym(_stand_in(sketches[1]))) if sketches else None
+
+
+def _stand_in(env_spec: dict[str, Any]) -> Any:
+    """An object with a space's attributes and class names, which is all that `from_gym` looks at."""
+    fields = {**env_spec, "__repr__": lambda _: env_spec["text"]}
+    if isinstance(parts := env_spec.get("spaces"), Mapping):
+        fields["spaces"] = {key: _stand_in(part) for key, part in parts.items()}
+    elif parts is not None:
+        fields["spaces"] = [_stand_in(part) for part in parts]
+    bases = tuple(type(name, (), {}) for name in env_spec["kinds"])
+    return type("Space", bases, fields)()
+
+
+def misfits(spaces: SpacePair, policy: PolicySpec) -> list[str]:
+    """An observation's bounds may differ, since they don't enter the network. An action is scaled to its own."""
+    return [
+        *_compare("observation", spaces[0], policy.observation_space, bounds=False),
+        *_compare("action", spaces[1], policy.action_space, bounds=policy.action_scaling != "none"),
+    ]
+
+
+def _compare(where: str, found: Space, wanted: Space, *, bounds: bool) -> Iterator[str]:
+    if isinstance(found, Dict) and isinstance(wanted, Dict):
+        if found.spaces.keys() != wanted.spaces.keys():
+            yield f"{where} has the keys {listing(found.spaces)}, and the policy's has {listing(wanted.spaces)}"
+        for key in filter(found.spaces.__contains__, wanted.spaces):
+            yield from _compare(
+                f"{where}[{brief(key)}]", found.spaces[key], wanted.spaces[key], bounds=bounds
+            )
+    elif isinstance(found, Tuple) and isinstance(wanted, Tuple) and len(found.spaces) == len(wanted.spaces):
+        for at, pair in enumerate(zip(found.spaces, wanted.spaces, strict=True)):
+            yield from _compare(f"{where}[{at}]", *pair, bounds=bounds)
+    elif not (
+        _boxes_fit(found, wanted, bounds)
+        if isinstance(found, Box) and isinstance(wanted, Box)
+        else found == wanted
+    ):
+        yield f"{where} is {found}, and the policy's is {wanted}"
+
+
+def _boxes_fit(found: Box, wanted: Box, bounds: bool) -> bool:
+    # Pixels as bytes and pixels as floats are seldom on one scale.
+    if found.shape != wanted.shape or found.is_float != wanted.is_float:
+        return False
+    ours, theirs = (np.clip(box.bounds(), -_UNBOUNDED, _UNBOUNDED) for box in (found, wanted))
+    return not bounds or bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
+
+
+class PolicyMapping:
+    """Every agent that the environment declares is checked at once, and any other when it appears."""
+
+    def __init__(self, spec: Spec, options: Options, env_spec: dict[str, Any]) -> None:
+        self._spec, self._options, self._env_spec = spec, options, env_spec
+        self.policies: dict[str, str] = {}
+        self.atari: dict[str, Any] | None = None  # AtariGame's arguments, where its wrappers are due.
+        if isinstance(options.agents, Mapping) and (known := list(env_spec["spaces"])):
+            for pattern in map(str, options.agents):
+                if not any(_matches(agent, pattern) for agent in known):
+                    raise Error("bad-argument", f"There is no agent {brief(pattern)}, only {listing(known)}.")
+        for agent in sorted(env_spec["spaces"]):
+            self.policy_of(agent)
+
+    def policy_of(self, agent: str) -> str:
+        if agent not in self.policies:
+            spaces = self._spaces(agent)
+            chosen = self._choose(agent, spaces)
+            if spaces:
+                self._require_fit(agent, spaces, chosen)
+            self.policies[agent] = chosen
+        return self.policies[agent]
+
+    def _spaces(self, agent: str) -> SpacePair | None:
+        if own := self._env_spec["spaces"].get(agent):
+            return read_pair(own)
+        shared = self._env_spec["shared"] or []
+        parts = [_part_of(half, agent) for half in shared]
+        # An old multi-agent environment declares one pair even where its agents differ.
+        first, *others = self._spec.policies.values()
+        alike = not any(misfits((item.observation_space, item.action_space), first) for item in others)
+        return read_pair(parts) if alike or not any(map(operator.is_, parts, shared)) else None
+
+    def _choose(self, agent: str, spaces: SpacePair | None) -> str:
+        spec, stated = self._spec, self._stated(agent)
+        if stated is not None or agent == SINGLE_AGENT or len(spec.policies) == 1:
+            return spec.choose_policy(stated)
+        paired = [name for name, policy in spec.policies.items() if agent in policy.agents]
+        if paired or agent in spec.policies:  # An agent may have the name of a policy that does not play it.
+            return next(iter(paired), agent)
+        fitting = [name for name, policy in spec.policies.items() if spaces and not misfits(spaces, policy)]
+        if len(fitting) == 1:
+            return fitting[0]
+        raise Error(
+            "bad-argument",
+            f"Nothing says which of the policies {listing(fitting or spec.policies)} plays the agent {brief(agent)}. "
+            "Say so with --agent AGENT=POLICY, where AGENT may hold a *.",
+        )
+
+    def _stated(self, agent: str) -> str | None:
+        agents = self._options.agents
+        if callable(agents):
+            return str(agents(agent))
+        patterns = {str(pattern): str(policy) for pattern, policy in (agents or {}).items()}
+        matching = (policy for pattern, policy in patterns.items() if _matches(agent, pattern))
+        return patterns.get(agent) or next(matching, self._options.policy)
+
+    def _require_fit(self, agent: str, spaces: SpacePair, name: str) -> None:
+        policy, seen = self._spec.policies[name], spaces[0]
+        wanted = policy.observation_space
+        raw_screen = self._env_spec["atari"] and isinstance(seen, Box) and seen.shape[2:] == (3,)
+        if policy.env_wrappers and raw_screen and isinstance(wanted, Box):
+            wrappers = {wrapper.name: wrapper.arguments for wrapper in policy.env_wrappers}
+            self.atari, spaces = {"wrappers": wrappers, "shape": wanted.shape}, (wanted, spaces[1])
+        if problems := misfits(spaces, policy):
+            who = "The environment" if agent == SINGLE_AGENT else f"The agent {brief(agent)}"
+            raise Error(
+                "mismatch",
+                f"{who} does not fit the policy {brief(name)}: its {'; its '.join(problems)}. "
+                "Give the environment the config and the wrappers that it had in training.",
+            )
+
+
+def _matches(agent: str, pattern: str) -> bool:
+    return agent == pattern or fnmatch.fnmatchcase(agent, pattern)
+
+
+def _part_of(space: dict[str, Any], agent: str) -> Any:
+    """The agent's member, if the space is a Dict by agent."""
+    members = space.get("spaces")
+    named = {str(key): member for key, member in members.items()} if isinstance(members, Mapping) else {}
+    return named.get(agent, space)

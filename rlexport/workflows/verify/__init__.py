@@ -1,0 +1,1 @@
+"""Checking an artifact against its probes and against RLlib."""

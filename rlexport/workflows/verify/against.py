@@ -1,0 +1,148 @@
+"""Asking a real RLlib, in a child process, for the answers that an artifact is compared with.
+
+The child gets only the checkpoint's path. It shares neither the converter's rules nor its choice of files.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rlexport.errors import listing
+from rlexport.formats.spec import Spec
+from rlexport.isolation.launcher import call_guest
+from rlexport.runtime.local import LocalPolicy
+from rlexport.storage.paths import StrPath
+from rlexport.workflows.verify.comparison import Comparison, compare
+from rlexport.workflows.verify.episodes import dict_orders, draw_episode
+
+# Settings that tell `convert` about the environment or the files. RLlib has no such keys.
+_NOT_RLLIBS = (
+    "algorithm",
+    "connectors",
+    "dict_order",
+    "env_to_module_connector",
+    "ray_version",
+    "trial_config",
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ray_version: str
+    comparisons: dict[str, Comparison]
+    notes: list[str]  # What the comparison rests on.
+    unchecked: list[
+        str
+    ]  # Guesses that RLlib had to share with the artifact, so that agreeing proves nothing.
+
+
+def verify_against(
+    spec: Spec,
+    policies: Mapping[str, LocalPolicy],
+    checkpoint: Path,
+    *,
+    python: StrPath | None,
+    code: str | None,
+    settings: Mapping[str, Any],
+    episodes: int,
+    seed: int,
+) -> Verdict:
+    """RLlib unpickles the checkpoint for this. `settings` has dotted keys."""
+    scripts = {name: _episodes(spec, policy, settings, episodes, seed) for name, policy in policies.items()}
+    request = {
+        "checkpoint": str(checkpoint.absolute()),
+        "algorithm": spec.source.algorithm.partition("+")[0],
+        "settings": {
+            key: value for key, value in settings.items() if key.partition(".")[0] not in _NOT_RLLIBS
+        },
+        "code": code,
+        "framework": spec.source.framework,
+        "spaces": msgspec.to_builtins(
+            {name: (entry.observation_space, entry.action_space) for name, entry in spec.policies.items()}
+        ),
+        "agents": {name: list(policy.agents) for name, policy in spec.policies.items()},
+        "take_the_mode": any(spec.policies[name].deviations for name in policies),
+        "episodes": [episode for script in scripts.values() for episode in script],
+    }
+    wanted = f" (the checkpoint's is {spec.source.ray_version})" if spec.source.ray_version else ""
+    result = call_guest(
+        ".verify.answer:main",
+        request,
+        python=python,
+        purpose=f"Asking the installed RLlib{wanted}",
+        environment=_environment(spec, python),
+    )
+    comparisons = {
+        name: compare(
+            policies[name],
+            spec.policies[name].action_space,
+            script,
+            result["answers"][at * episodes : (at + 1) * episodes],
+        )
+        for at, (name, script) in enumerate(scripts.items())
+    }
+    notes = dict.fromkeys(_notes(spec, list(policies), result))
+    unchecked = dict.fromkeys(_unchecked(spec, list(policies), settings, result))
+    return Verdict(result["ray_version"], comparisons, list(notes), list(unchecked))
+
+
+def _environment(spec: Spec, python: StrPath | None) -> dict[str, str]:
+    if spec.source.framework == "torch":
+        # TensorFlow's import would take longer than all the rest. Early RLModules lie in torch's pickles.
+        return {"RLLIB_TEST_NO_TF_IMPORT": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    return {"TF_USE_LEGACY_KERAS": "1"} if python is None else {}  # Ours has Keras 3, which RLlib can't use.
+
+
+def _episodes(
+    spec: Spec, policy: LocalPolicy, settings: Mapping[str, Any], count: int, seed: int
+) -> list[dict[str, Any]]:
+    entry, weights, random = spec.policies[policy.name], policy.weights, np.random.default_rng(seed)
+    facts = {
+        "policy": policy.name,
+        "has_value": "value" in entry.graphs,
+        "orders": [[path, keys] for path, keys, _ in dict_orders(entry.observation_space, settings) if keys],
+    }
+    return [{**draw_episode(entry.observation_space, weights, random), **facts} for _ in range(count)]
+
+
+def _notes(spec: Spec, names: list[str], result: Mapping[str, Any]) -> Iterator[str]:
+    if result["written_by"] not in (None, result["ray_version"]):
+        yield (
+            f"Ray {result['written_by']} wrote the checkpoint, and Ray {result['ray_version']} answered. "
+            "Releases differ in how they act: name the training environment with --python PATH."
+        )
+    for name in names:
+        for deviation in spec.policies[name].deviations:
+            yield f"{deviation} RLlib was made to do the same for this comparison."
+    if not result["has_own_config"]:
+        yield "No config is shown to be the checkpoint's own. RLlib ran on any params.*, its defaults and --set."
+    if result["without_spaces"]:
+        yield "The checkpoint records no spaces. RLlib got the artifact's, so their bounds are as you gave them."
+    if others := [name for name in result["policies"] if name not in spec.policies]:
+        yield f"RLlib also restores {listing(others)}, which the artifact does not have under that name."
+    if result["absent"]:
+        yield f"These do not import here, and the sampler did not call them: {listing(result['absent'])}."
+
+
+def _unchecked(
+    spec: Spec, names: list[str], settings: Mapping[str, Any], result: Mapping[str, Any]
+) -> Iterator[str]:
+    for name in names:
+        entry = spec.policies[name]
+        for _, _, setting in dict_orders(entry.observation_space, settings) if result["flattens"] else ():
+            if setting:
+                yield (
+                    f"The keys of {setting.removeprefix('dict_order.')} are not sorted, and nothing records whether "
+                    f"your environment returned a plain dict there or an OrderedDict. Say which: "
+                    f"--set {setting}=sorted or --set {setting}=space"
+                )
+        for assumption in [] if result["has_own_config"] else entry.assumptions:
+            key = re.match(r"--set ([\w.]+)=", assumption.settle)
+            # The release that answers stands in for the unknown one, and the orders are dealt with above.
+            if key and key[1] not in settings and not key[1].startswith(("ray_version", "dict_order")):
+                yield f"{assumption.message} If that is so, say it here too: {assumption.settle}"

@@ -1,0 +1,151 @@
+"""`watch` and `watch_callback`: the watcher in a process of its own.
+
+There it shares no lock and no random generator with training.
+"""
+
+import logging
+import os
+import threading
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from rlexport.errors import Error, import_extra
+from rlexport.isolation.guest.channel import Channel, forward_logs
+from rlexport.isolation.launcher import Worker, pack
+from rlexport.workflows.watch.options import Plan, StrPath, make_plan
+from rlexport.workflows.watch.watcher import open_watcher
+
+
+def watch(experiment: StrPath, output: StrPath, **options: Any) -> "Watch":
+    """Follow a Tune experiment in the background, and publish its best checkpoints to OUTPUT/NAME/VERSION.
+
+    It returns once the options and the environment have proved sound. The options are those of
+    `rlexport watch`, by the same names: env, env_config, episodes, seed, max_steps, explore, agents, envs,
+    workers, ray, python, engine, device, name, tensorboard, keep, promote, metric, mode, policy, poll, and for
+    converting spaces, settings, code and strict.
+    """
+    return Watch(make_plan(experiment, output, **options), wait=True)
+
+
+class Watch:
+    """A running watcher. Leaving its `with` block waits for the checkpoints that exist by then."""
+
+    def __init__(self, plan: Plan, *, wait: bool) -> None:
+        levels = logging.root.getEffectiveLevel(), logging.getLogger("rlexport.watch").getEffectiveLevel()
+        self._worker = Worker.running(pack(_serve, plan, *levels), "The watcher")
+        self._published: list[Path] = []
+        self._failures: dict[str, Error] = {}
+        self._error: Error | None = None
+        self._started, self._abandoned = threading.Event(), False
+        self._listener = threading.Thread(
+            target=self._listen, args=[wait], name="rlexport-watch", daemon=True
+        )
+        self._listener.start()
+        if wait and self._started.wait() and self._error:
+            raise self._error
+
+    @property
+    def published(self) -> list[Path]:
+        """The versions that it has published so far, oldest first. `keep` may have removed some."""
+        return list(self._published)
+
+    @property
+    def failures(self) -> dict[str, Error]:
+        """After `stop`, the checkpoints that did not convert or evaluate."""
+        return dict(self._failures)
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Deal with the checkpoints that exist, for at most `timeout` seconds. The next watcher does the rest."""
+        self._worker.channel.send("finish")
+        try:
+            self._listener.join(timeout)
+        finally:
+            self._abandoned = True
+            self._worker.stop()
+        if self._error:
+            raise self._error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.stop(None if kind is None or issubclass(kind, Exception) else 0)  # Ctrl-C doesn't wait.
+
+    def _listen(self, awaited: bool) -> None:
+        try:
+            with closing(self._worker):
+                while (message := self._worker.receive())[0] != "done":
+                    if message[0] == "published":
+                        self._published.append(message[1])
+                    self._started.set()
+                self._failures = message[1]
+        except Error as error:
+            if not self._abandoned:
+                self._error = error
+                if self._started.is_set() or not awaited:  # Nobody may ask before training ends.
+                    logging.getLogger("rlexport.watch").error("The watcher has stopped: %s", error)
+        finally:
+            self._started.set()
+
+
+def _serve(channel: Channel, plan: Plan, log_level: int, own_level: int) -> None:
+    forward_logs(channel.send, log_level)
+    logging.getLogger("rlexport.watch").setLevel(own_level)
+    finish = threading.Event()
+
+    def listen() -> None:
+        while channel.receive()[0] != "closed":
+            finish.set()
+        os._exit(0)  # The parent is gone, or has given up. The ledger is made for a sudden end.
+
+    threading.Thread(target=listen, daemon=True).start()
+    with open_watcher(plan, lambda version: channel.send("published", version)) as watcher:
+        channel.send("started")
+        watcher.run(finish)
+    channel.send("done", watcher.failures)
+
+
+_log = logging.getLogger("rlexport.watch")
+
+
+def watch_callback(output: StrPath, *, timeout: float | None = 600, **options: Any) -> Any:
+    """A `ray.tune.Callback` that runs `watch` on its experiment. It never fails or holds up a trial.
+
+    After the last trial it waits for the remaining checkpoints, for at most `timeout` seconds.
+    """
+    tune = import_extra("ray.tune", "ray", "The Tune callback")
+    output = make_plan(".", output, **options).output  # A wrong option is told now, before any training.
+    return type("WatchCallback", (_Hooks, tune.Callback), {})(output, timeout, options)
+
+
+class _Hooks:
+    def __init__(self, output: StrPath, timeout: float | None, options: dict[str, Any]) -> None:
+        self._output, self._timeout, self._options = output, timeout, options
+        self._begun = False
+        self._watch: Watch | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its callbacks, and a restored run starts a watcher of its own."""
+        return {**vars(self), "_begun": False, "_watch": None}
+
+    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        """The first trial tells where the experiment is stored."""
+        if self._begun:
+            return
+        self._begun = True
+        try:
+            storage = trial.storage
+            kind, path = storage.storage_filesystem.type_name, storage.experiment_fs_path
+            experiment = path if kind == "local" else f"{kind}://{path}"
+            self._watch = Watch(make_plan(experiment, self._output, **self._options), wait=False)
+        except Exception as error:
+            _log.error("The watcher did not start, and training goes on without it: %s", error)
+
+    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+        running, self._watch, self._begun = self._watch, None, False
+        try:
+            if running:
+                running.stop(self._timeout)
+        except Exception as error:
+            _log.error("The watcher failed, so checkpoints may be unpublished: %s", error)

@@ -1,0 +1,88 @@
+"""The numbered versions of one model, in the folder that `serve` reads."""
+
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from rlexport.errors import Error
+from rlexport.formats.artifact import Artifact, is_artifact, read_spec
+from rlexport.formats.spec import SPEC_FILE, network_id
+from rlexport.formats.staging import staged
+from rlexport.server.folders import find_versions, read_pin, version_number
+from rlexport.workflows.watch.state_store import StateStore
+
+_log = logging.getLogger("rlexport.watch")
+
+
+class Versions:
+    """The ledger has each version that was written here: its artifact's id, Tune's metrics, and its state."""
+
+    def __init__(self, folder: Path, store: StateStore) -> None:
+        if is_artifact(folder) or is_artifact(folder.parent) or folder.is_file():
+            raise Error(
+                "exists",
+                f"{folder} can't hold versions, as a file or an artifact is there. Choose another -o.",
+            )
+        self._folder, self._store, self._written = folder, store, store.every("version")
+        for label, entry in self._written.items():
+            if entry["state"] == "planned":  # A kill came before or after the rename.
+                self._mark(label, "published" if self._is_ours(label) else "failed")
+
+    def newest(self) -> Path | None:
+        """Whoever wrote it."""
+        return next(iter(find_versions(self._folder).values()), None)
+
+    def tune_metrics(self, version: Path) -> dict[str, float]:
+        return dict(self._written[version.name]["metrics"]) if self._is_ours(version.name) else {}
+
+    def has_had(self, artifact: Artifact) -> bool:
+        """A version of format 1 is recorded under the hash of its weights and graphs alone."""
+        ids = artifact.id, network_id(read_spec(artifact.path).files)
+        return any(entry["id"] in ids and entry["state"] != "failed" for entry in self._written.values())
+
+    def publish(self, artifact: Artifact, metrics: dict[str, float]) -> Path:
+        """A number is never used twice, so a client that names one always means the same artifact."""
+        taken = [label for label, entry in self._written.items() if entry["state"] != "failed"]
+        taken += [path.name for path in self._folder.glob("*")]
+        label = str(max((number[0] for number in map(version_number, taken) if number), default=0) + 1)
+        self._written[label] = {"id": artifact.id, "metrics": metrics}
+        self._mark(label, "planned")
+        try:
+            with staged(self._folder / label, overwrite=False) as stage:
+                shutil.copytree(artifact, stage, dirs_exist_ok=True)
+        finally:
+            self._mark(label, "published" if self._is_ours(label) else "failed")
+        return self._folder / label
+
+    def prune(self, keep: int, trash: Path) -> None:
+        """A version stays if it is pinned, or if anyone has changed it or added to it."""
+        ours = sorted(
+            (label for label, entry in self._written.items() if entry["state"] == "published"), key=int
+        )
+        for label in [label for label in ours if (self._folder / label).exists()][:-keep]:
+            if label == read_pin(self._folder, list(map(str, find_versions(self._folder)))):
+                continue
+            if not self._is_untouched(label):
+                _log.warning("%s was changed by someone else, so it stays.", self._folder / label)
+                self._mark(label, "disowned")
+                continue
+            shutil.move(self._folder / label, trash / f"version-{label}")  # The server never sees half of it.
+            shutil.rmtree(trash / f"version-{label}")
+            self._mark(label, "removed")
+
+    def _is_ours(self, label: str) -> bool:
+        with suppress(Error):
+            return label in self._written and read_spec(self._folder / label).id == self._written[label]["id"]
+        return False
+
+    def _is_untouched(self, label: str) -> bool:
+        version = self._folder / label
+        if version.is_symlink() or not self._is_ours(label):
+            return False
+        files = {path.relative_to(version).as_posix() for path in version.rglob("*") if not path.is_dir()}
+        return files <= {SPEC_FILE, *read_spec(version).files}
+
+    def _mark(self, label: str, state: str) -> None:
+        self._written[label]["state"] = state
+        self._store.put("version", label, self._written[label])
