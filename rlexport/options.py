@@ -111,8 +111,8 @@ class Options:
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        shown = ", ".join(map(repr, choices))
-        raise Error("bad-argument", f"{name} must be one of {shown}, not {brief(value)}.")
+        shown = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+        raise Error("bad-argument", f"{name} must be {shown}, not {brief(value)}.")
 
 
 def _require_range(name: str, value: Any, is_whole: bool, low: float, high: float) -> None:

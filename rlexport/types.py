@@ -1,6 +1,7 @@
 """Names for the public functions' arguments whose classes belong to optional packages."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 
@@ -12,6 +13,12 @@ class Env(Protocol):
     def step(self, action: Any, /) -> Any: ...
 
 
+class Algorithm(Protocol):
+    """A built algorithm of today's RLlib."""
+
+    config: Any
+
+
 class KerasModel(Protocol):
     @property
     def layers(self) -> Any: ...
@@ -21,6 +28,8 @@ class KerasModel(Protocol):
 
 # A Gymnasium id, "module:callable", "file.py:callable", a callable or an environment.
 EnvSource: TypeAlias = str | Callable[..., Env] | Env
+# A JSON file, {"observation": space, "action": space}, or that by policy id.
+Spaces: TypeAlias = str | os.PathLike[str] | Mapping[Any, Any] | Sequence[Any]
 # One observation or action, as the environment has it: a number or an array, or dicts and tuples of them.
 Observation: TypeAlias = Any
 Action: TypeAlias = Any

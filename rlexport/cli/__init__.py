@@ -7,6 +7,7 @@ import typer
 
 import rlexport
 from rlexport.cli import bench, convert, doctor, evaluate, export, inspect, serve, verify, watch
+from rlexport.cli.flags import with_flags
 from rlexport.cli.terminal import paragraph
 from rlexport.errors import Error
 
@@ -18,13 +19,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(convert.convert)
-app.command()(serve.serve)
+app.command()(with_flags(convert.convert))
+app.command()(with_flags(serve.serve))
 app.command()(inspect.inspect)
-app.command()(bench.bench)
-app.command()(verify.verify)
-app.command("eval")(evaluate.evaluate)
-app.command()(watch.watch)
+app.command()(with_flags(bench.bench, without=("engine", "device")))
+app.command()(with_flags(verify.verify))
+app.command("eval")(with_flags(evaluate.evaluate))
+app.command()(with_flags(watch.watch))
 app.command()(export.export)
 app.command()(doctor.doctor)
 

@@ -1,18 +1,18 @@
 """`rlexport bench`."""
 
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rlexport.cli.engine_options import GpuMemoryOption, PrecisionOption, ThreadsOption
 from rlexport.cli.terminal import paragraph, print_json, print_table, printable
 from rlexport.errors import Error
+from rlexport.runtime.options import EngineOptions
 
 if TYPE_CHECKING:
     from rlexport.formats.artifact import Bundle
-    from rlexport.runtime.engines.base import EngineOptions
     from rlexport.runtime.timing import Timing
 
 _MOST_NUMBERS = 2**28
@@ -21,11 +21,13 @@ _MOST_NUMBERS = 2**28
 def bench(
     artifact: Annotated[str, Argument(help="An artifact: a folder, an archive or a URL.")],
     policy: Annotated[str | None, Option(metavar="ID", help="The policy, where there are several.")] = None,
-    engine: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Repeatable. By default, every installed engine.")
+    engines: Annotated[
+        list[str] | None,
+        Option("--engine", metavar="NAME", help="Repeatable. By default, every installed engine."),
     ] = None,
-    device: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Repeatable. By default, the CPU and every GPU.")
+    devices: Annotated[
+        list[str] | None,
+        Option("--device", metavar="NAME", help="Repeatable. By default, the CPU and every GPU."),
     ] = None,
     batch: Annotated[
         list[int] | None, Option(metavar="N", min=1, help="Repeatable. By default 1, 32 and 1024.")
@@ -33,22 +35,21 @@ def bench(
     seconds: Annotated[
         float, Option(metavar="S", min=0.01, max=3600, help="How long to time each line.")
     ] = 1,
-    threads: ThreadsOption = None,
-    precision: PrecisionOption = "float32",
-    gpu_memory: GpuMemoryOption = None,
+    *,
+    shared: EngineOptions,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure a policy's latency and throughput on this machine."""
     from rlexport.runtime.cpus import usable_cpus
-    from rlexport.runtime.engines.base import ENGINES, EngineOptions
+    from rlexport.runtime.engines.registry import ENGINES
     from rlexport.runtime.local import fetch_bundle
 
-    installed = [name for name in ENGINES if find_spec(name)] if precision == "float32" else ["torch"]
-    threads = threads or usable_cpus()
+    installed = [name for name in ENGINES if find_spec(name)] if shared.precision == "float32" else ["torch"]
+    threads = shared.threads or usable_cpus()
     every = [
-        EngineOptions(name, place, threads, precision, gpu_memory)
-        for place in device or _devices()
-        for name in engine or installed
+        replace(shared, engine=name, device=place, threads=threads)
+        for place in devices or _devices()
+        for name in engines or installed
     ]
     bundle = fetch_bundle(artifact, policy)
     batches = _check_batches(bundle, batch)
@@ -95,7 +96,7 @@ def _check_batches(bundle: "Bundle", batches: list[int] | None) -> list[int]:
 
 
 def _time_apart(
-    bundle: "Bundle", options: "EngineOptions", batches: list[int], seconds: float
+    bundle: "Bundle", options: EngineOptions, batches: list[int], seconds: float
 ) -> "list[Timing]":
     """In a process of its own: a framework's threads and GPU memory would weigh on the next one."""
     import multiprocessing

@@ -7,22 +7,22 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
 from rlexport.cli.terminal import command_line, paragraph, printable
 from rlexport.errors import Error
-from rlexport.exporter.convert import convert, require_outside
+from rlexport.exporter.convert import convert_source, require_outside
 from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo, list_checkpoints, no_checkpoint
 from rlexport.exporter.frontends.rllib.tune.trials import fetched
+from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.artifact import read_spec
 from rlexport.formats.spec import SPEC_FILE, Spec, network_id
 from rlexport.formats.staging import staged
 
 
-def convert_all(source: str, output: Path | None, options: dict[str, Any]) -> None:
+def convert_all(source: str, output: Path | None, options: ConvertOptions) -> None:
     """One failure doesn't stop the rest. What is converted already is kept, so a second run goes on from there."""
     failures: list[Error] = []
     kept = 0
@@ -65,31 +65,31 @@ class _Model:
                 self._earlier[number] = read_spec(folder / str(number))
         self._last = -1
 
-    def add(self, checkpoint: Path, wanted: int, options: dict[str, Any]) -> bool:
+    def add(self, checkpoint: Path, wanted: int, options: ConvertOptions) -> bool:
         """Give the checkpoint a version, if it can the wanted one. Return False if it had one, which is kept."""
         name = checkpoint.resolve().name
         namesakes = [number for number, spec in self._earlier.items() if spec.source.checkpoint == name]
         own = next((number for number in namesakes if self._is_newer(number, checkpoint)), None)
         if own is None and namesakes:  # Its files were copied or overwritten since.
             return self._add_if_changed(checkpoint, wanted, namesakes, options)
-        if own is not None and not options["overwrite"]:
+        if own is not None and not options.overwrite:
             self._claim(own)
             return False
-        convert(checkpoint, self._claim(self._free(wanted) if own is None else own), **options)
+        convert_source(checkpoint, self._claim(self._free(wanted) if own is None else own), options)
         return True
 
     def _add_if_changed(
-        self, checkpoint: Path, wanted: int, namesakes: list[int], options: dict[str, Any]
+        self, checkpoint: Path, wanted: int, namesakes: list[int], options: ConvertOptions
     ) -> bool:
         require_outside(checkpoint, self._folder)
         with tempfile.TemporaryDirectory(prefix="rlexport-") as scratch:
-            artifact = convert(checkpoint, Path(scratch, "artifact"), **options)
+            artifact = convert_source(checkpoint, Path(scratch, "artifact"), options)
             networks = network_id(read_spec(artifact.path).files)
             own = next((at for at in namesakes if network_id(self._earlier[at].files) == networks), None)
             target = self._claim(self._free(wanted) if own is None else own)
-            if own is not None and not options["overwrite"]:
+            if own is not None and not options.overwrite:
                 return False
-            with staged(target, overwrite=options["overwrite"]) as stage:
+            with staged(target, overwrite=options.overwrite) as stage:
                 shutil.copytree(artifact, stage, dirs_exist_ok=True)
         return True
 

@@ -33,7 +33,7 @@ def inspect(
 
 
 def _show_artifact(folder: Path, as_json: bool) -> None:
-    from rlexport.cli.summaries import print_summary
+    from rlexport.cli.terminal import print_summary
     from rlexport.formats.artifact import check_files
     from rlexport.formats.spec import spec_to_json
 
@@ -49,7 +49,7 @@ def _show_artifact(folder: Path, as_json: bool) -> None:
 def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
     import msgspec
 
-    from rlexport.cli.summaries import print_summary
+    from rlexport.cli.terminal import print_summary
     from rlexport.exporter.frontends.registry import find_frontend
 
     found = find_frontend(path).inspect(path)

@@ -1,10 +1,20 @@
-"""Printing. Text from a checkpoint stays text: it never reaches the terminal as an escape sequence."""
+"""Printing and logging. Text from a checkpoint stays text: it never reaches the terminal as an escape sequence."""
 
 import json
-from collections.abc import Iterable, Sequence
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from rlexport.errors import shell_word
+from typer import Option
+
+from rlexport.errors import Error, brief, shell_word
+
+if TYPE_CHECKING:
+    from rlexport.formats.spec import PolicySpec, Source
 
 
 def printable(text: str) -> str:
@@ -39,3 +49,68 @@ def command_line(*words: object) -> str:
         f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word) for word in words
     )
     return " ".join(map(shell_word, texts))
+
+
+def print_summary(source: "Source", policies: "Mapping[str, PolicySpec]") -> None:
+    """Policies that differ only in their weights and their agents are shown once."""
+    from rlexport.formats.summary import Rows, policy_rows, source_rows
+
+    print_rows(source_rows(source))
+    alike: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    for name, policy in policies.items():
+        alike.setdefault(tuple(row for row in policy_rows(policy) if row[0] != "agents"), []).append(name)
+    for shared, names in alike.items():
+        rows: Rows = []
+        if len(names) > 1:
+            print_rows([("policies", f"{len(names)} alike: {', '.join(names)}")])
+            served = [f"{agent} ({name})" for name in names for agent in policies[name].agents]
+        else:
+            if list(policies) != ["default_policy"]:
+                print_rows([("policy", names[0])])
+            served = list(policies[names[0]].agents)
+        if served:
+            rows.append(("agents", ", ".join(served)))
+        print_rows([*rows, *shared], indent=2 if len(policies) == 1 else 4)
+
+
+LogLevelOption = Annotated[
+    str,
+    Option(
+        metavar="LEVEL", help="debug, info, warning, error or critical: for the environment's logging too."
+    ),
+]
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            # Looked up each time, since a progress bar puts its own stream there.
+            print(paragraph(self.format(record)), file=sys.stderr, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
+def show_logs(level: str) -> None:
+    if level.upper() not in logging.getLevelNamesMapping():
+        raise Error(
+            "bad-argument", f"--log-level is debug, info, warning, error or critical, not {brief(level)}."
+        )
+    logging.basicConfig(
+        level=level.upper(),
+        handlers=[_Lines()],
+        format="%(asctime)s %(levelname)s %(name)s: %(message)s",
+        datefmt="%H:%M:%S",
+    )
+
+
+@contextmanager
+def stdout_kept_clean() -> Iterator[None]:
+    """What an environment prints, even from C, goes to stderr."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

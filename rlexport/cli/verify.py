@@ -1,13 +1,13 @@
 """`rlexport verify`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rlexport.cli.pairs import read_settings
 from rlexport.cli.terminal import print_table, printable
 from rlexport.errors import Error, listing
+from rlexport.workflows.verify.options import VerifyOptions
 
 if TYPE_CHECKING:
     from rlexport.formats.artifact import Bundle
@@ -22,30 +22,19 @@ def verify(
             metavar="CHECKPOINT", help="Also compare with the real RLlib, which unpickles this checkpoint."
         ),
     ] = None,
-    python: Annotated[
-        str | None, Option(metavar="PATH", help="The training environment's Python, for --against.")
-    ] = None,
-    code: Annotated[
-        str | None, Option(metavar="FILE", help="The file or module that defines a custom model. It is run.")
-    ] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="RLlib config that the checkpoint lacks. Repeatable."),
-    ] = None,
     policy: Annotated[list[str] | None, Option(metavar="ID", help="Only this policy. Repeatable.")] = None,
-    episodes: Annotated[int, Option(metavar="N", min=1, max=1000, help="Episodes for each policy.")] = 4,
-    seed: Annotated[int, Option(metavar="N", min=0, help="What the episodes are drawn from.")] = 0,
+    *,
+    options: VerifyOptions,
 ) -> None:
     """Check an artifact's files, its probes on every engine and device, and its answers against RLlib's."""
     from rlexport.formats.artifact import check_files, read_bundle
     from rlexport.storage.fetching import fetched
     from rlexport.storage.paths import without_secrets
 
-    if against is None and (python or code or settings):
+    if against is None and (options.python or options.code or options.settings):
         raise Error(
             "bad-argument", "--python, --code and --set are for --against CHECKPOINT, which is missing."
         )
-    given = read_settings(settings)
     with fetched(artifact) as folder:
         spec = check_files(folder)
         bundles = [read_bundle(folder, name, spec) for name in dict.fromkeys(policy or spec.policies)]
@@ -54,8 +43,7 @@ def verify(
     failures = _check_probes(bundles)
     verdict = None
     if against is not None:
-        options = {"python": python, "code": code, "episodes": episodes, "seed": seed}
-        verdict = _ask_rllib(bundles, against, given, options)
+        verdict = _ask_rllib(bundles, against, options)
         failures += _check_verdict(verdict)
     if failures:
         raise Error("mismatch", "\n".join([*failures, *(verdict.unchecked if verdict else ())]))
@@ -86,18 +74,15 @@ def _check_probes(bundles: list["Bundle"]) -> list[str]:
     return failures
 
 
-def _ask_rllib(
-    bundles: list["Bundle"], against: str, given: dict[str, Any], options: dict[str, Any]
-) -> "Verdict":
+def _ask_rllib(bundles: list["Bundle"], against: str, options: VerifyOptions) -> "Verdict":
     from rlexport.exporter.frontends.rllib.tune.locate import locate
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
-    from rlexport.exporter.options import flatten_settings
     from rlexport.isolation.launcher import find_python
-    from rlexport.runtime.engines.base import EngineOptions
     from rlexport.runtime.local import LocalPolicy
+    from rlexport.runtime.options import EngineOptions
     from rlexport.workflows.verify.against import verify_against
 
-    interpreter = find_python(options["python"])
+    interpreter = find_python(options.python)
     policies = {bundle.policy_id: LocalPolicy(bundle, EngineOptions()) for bundle in bundles}
     with fetched(against) as root:
         checkpoint = locate(root)
@@ -108,9 +93,7 @@ def _ask_rllib(
             file=sys.stderr,
             flush=True,
         )
-        return verify_against(
-            bundles[0].spec, policies, checkpoint, settings=flatten_settings(given), **options
-        )
+        return verify_against(bundles[0].spec, policies, checkpoint, options)
 
 
 def _check_verdict(verdict: "Verdict") -> list[str]:

@@ -18,7 +18,7 @@ from rlexport.formats.artifact import Artifact, is_artifact
 from rlexport.formats.spec import Source
 from rlexport.formats.staging import staged
 from rlexport.storage.paths import StrPath, local_path
-from rlexport.types import Env, KerasModel
+from rlexport.types import Env, KerasModel, Spaces
 
 ASSUMPTION_WARNING = "rlexport assumes"
 NOTE_WARNING = "rlexport notes"
@@ -29,7 +29,7 @@ def convert(
     output: StrPath | None = None,
     *,
     policies: str | int | Sequence[str | int] | None = None,
-    spaces: StrPath | Mapping[Any, Any] | Sequence[Any] | None = None,
+    spaces: Spaces | None = None,
     env: str | Env | None = None,
     settings: Mapping[str, Any] | None = None,
     agents: Mapping[Any, str] | None = None,

@@ -24,7 +24,7 @@ from rlexport.formats.spec import (
     decode_spec,
     spec_to_json,
 )
-from rlexport.storage.paths import local_path
+from rlexport.storage.paths import StrPath, local_path
 
 MAX_SPEC_BYTES = 2**28
 
@@ -32,7 +32,7 @@ MAX_SPEC_BYTES = 2**28
 class Artifact(os.PathLike[str]):
     """A converted checkpoint on disk. It can stand wherever a path can."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: StrPath) -> None:
         self._path = local_path(path, "An Artifact").absolute()
         self._spec = read_spec(self._path)
 

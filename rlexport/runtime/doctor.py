@@ -12,9 +12,10 @@ from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.formats.spec import FORMAT, FORMAT_VERSION, Spec
-from rlexport.runtime.engines.base import ENGINES, EngineOptions
 from rlexport.runtime.engines.gpus import Gpu, list_gpus
+from rlexport.runtime.engines.registry import ENGINES
 from rlexport.runtime.engines.selection import start_engine
+from rlexport.runtime.options import EngineOptions
 
 # A convolution and a matrix product, so that cuDNN and cuBLAS must both load.
 _NETWORK = f"""

@@ -9,15 +9,15 @@ from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE
 from rlexport.formats.state import State
-from rlexport.runtime.engines.base import EngineOptions
+from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.policy import Decision, Episode, Policy
 from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
-from rlexport.storage.paths import as_url
+from rlexport.storage.paths import StrPath, as_url
 from rlexport.types import Action, Observation
 
 
 def load(
-    artifact: str | os.PathLike[str],
+    artifact: StrPath,
     *,
     policy: str | int | None = None,
     engine: str = "auto",
@@ -25,7 +25,7 @@ def load(
     threads: int | None = None,
     precision: str = "float32",
     gpu_memory: str | None = None,
-) -> "LocalPolicy":
+) -> Policy:
     """Open an artifact's policy, after checking its files and replaying its probes.
 
     Args:
@@ -39,11 +39,11 @@ def load(
     """
     if not isinstance(artifact, str | os.PathLike):
         raise Error("bad-argument", f"Expected an artifact's path or URL, but got {brief(artifact)}.")
-    options = EngineOptions(engine, device, threads, precision, gpu_memory)
+    options = EngineOptions.gather(locals())
     return LocalPolicy(fetch_bundle(artifact, policy), options)
 
 
-def fetch_bundle(artifact: str | os.PathLike[str], policy: str | int | None) -> Bundle:
+def fetch_bundle(artifact: StrPath, policy: str | int | None) -> Bundle:
     if os.path.isdir(artifact) and not as_url(
         artifact
     ):  # Spares the usual case the imports that fetching takes.

@@ -13,9 +13,10 @@ from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Box, Dict, Discrete, Leaf, Tuple, leaves, nest
 from rlexport.formats.spec import WEIGHTS_FILE, GraphName
 from rlexport.formats.state import State, StateCodec
-from rlexport.runtime.engines.base import EngineOptions, RowCall
+from rlexport.runtime.engines.base import RowCall
 from rlexport.runtime.engines.selection import open_engine
 from rlexport.runtime.inputs import ObservationReader, all_finite, check_exploration, read_reward
+from rlexport.runtime.options import EngineOptions
 
 _NO_REWARD = np.zeros((), np.float32)
 

@@ -9,8 +9,8 @@ import numpy as np
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.spaces import Array, leaves, nest
 from rlexport.formats.spaces.sampling import sample_leaf
-from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.local import LocalPolicy
+from rlexport.runtime.options import EngineOptions
 
 
 class Timing(NamedTuple):

@@ -17,23 +17,23 @@ from rlexport.server.http.guards import Guard
 from rlexport.server.http.messages import as_error, error_body, error_response, json_response
 from rlexport.server.http.openapi import openapi_document
 from rlexport.server.kserve import routes as kserve_routes
-from rlexport.server.options import Settings
+from rlexport.server.options import ServerOptions
 from rlexport.server.page import routes as page_routes
 from rlexport.server.service import Service
 
 
-def create_app(settings: Settings) -> "App":
+def create_app(options: ServerOptions) -> "App":
     """Load and warm the models. The app's lifespan follows their folders."""
-    return App(Service(settings))
+    return App(Service(options))
 
 
 class App:
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._guard = Guard(service.settings)
+        self._guard = Guard(service.options)
         self._routes = _routes(service)
         self._entry: ASGIApp = self._dispatch
-        if origins := service.settings.cors_origins:
+        if origins := service.options.cors_origin:
             self._entry = CORSMiddleware(
                 self._dispatch, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["retry-after"]
             )

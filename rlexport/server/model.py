@@ -18,7 +18,7 @@ from rlexport.server import folders
 from rlexport.server.batching import Batcher
 from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
-from rlexport.server.options import Settings
+from rlexport.server.options import ServerOptions
 
 _SMALL_WEIGHTS = 2**23
 _SMALL_OBSERVATION = 2**12
@@ -26,12 +26,18 @@ _SMALL_OBSERVATION = 2**12
 
 class ServedPolicy:
     def __init__(
-        self, model: str, version: str, runner: Runner, settings: Settings, metrics: Metrics, health: Health
+        self,
+        model: str,
+        version: str,
+        runner: Runner,
+        options: ServerOptions,
+        metrics: Metrics,
+        health: Health,
     ) -> None:
         self.model, self.version, self.runner = model, version, runner
-        self._max_batch = settings.max_batch
+        self._max_batch = options.max_batch
         counts = metrics.for_policy(model, runner.bundle.policy_id)
-        self._batcher = Batcher(runner, settings.max_queue, counts, health)
+        self._batcher = Batcher(runner, options.max_queue, counts, health)
 
     def run(self, inputs: Sequence[Array], explore: bool, value: bool) -> "asyncio.Future[Outputs]":
         """Run one or more checked steps. The inputs have a batch axis."""
@@ -46,14 +52,14 @@ class ServedVersion:
         label: str,
         folder: Path,
         spec: Spec,
-        settings: Settings,
+        options: ServerOptions,
         metrics: Metrics,
         health: Health,
     ) -> None:
         self.label, self.artifact, self.spec = label, spec.id, spec
         assumed = [item.message for policy in spec.policies.values() for item in policy.assumptions]
         self.assumptions = list(dict.fromkeys(assumed))
-        if settings.strict and assumed:
+        if options.strict and assumed:
             raise Error(
                 "strict",
                 f"{folder} rests on assumptions, which --strict refuses: {' '.join(self.assumptions)} "
@@ -62,8 +68,8 @@ class ServedVersion:
         self.policies: dict[str, ServedPolicy] = {}
         for name in spec.policies:
             bundle = read_bundle(folder, name, spec)
-            runner = Runner(bundle, replace(settings.engine, threads=_threads(bundle, settings)))
-            self.policies[name] = ServedPolicy(model, label, runner, settings, metrics, health)
+            runner = Runner(bundle, replace(options.engine, threads=_threads(bundle, options)))
+            self.policies[name] = ServedPolicy(model, label, runner, options, metrics, health)
         self.engine = next(iter(self.policies.values())).runner.engine
 
     def policy(self, wanted: str | int | None) -> ServedPolicy:
@@ -77,11 +83,11 @@ def check_batch_size(rows: int, limit: int) -> None:
         )
 
 
-def _threads(bundle: Bundle, settings: Settings) -> int | None:
+def _threads(bundle: Bundle, options: ServerOptions) -> int | None:
     """A small network takes less time than waking a second thread does."""
     numbers = sum(math.prod(leaf.shape) for _, leaf in leaves(bundle.policy.observation_space))
     small = len(bundle.weights) < _SMALL_WEIGHTS and numbers < _SMALL_OBSERVATION
-    return settings.engine.threads or (1 if small else settings.cores)
+    return options.engine.threads or (1 if small else options.cores)
 
 
 log = logging.getLogger("rlexport")
@@ -112,9 +118,11 @@ class _Failure(NamedTuple):
 class Model:
     """One thread at a time changes it. The event loop reads it meanwhile, so lists are replaced, not changed."""
 
-    def __init__(self, name: str, folder: Path, settings: Settings, metrics: Metrics, health: Health) -> None:
+    def __init__(
+        self, name: str, folder: Path, options: ServerOptions, metrics: Metrics, health: Health
+    ) -> None:
         self.name, self.folder = name, folder
-        self._settings, self._metrics, self._health = settings, metrics, health
+        self._options, self._metrics, self._health = options, metrics, health
         self.pinned = False
         self.stored: list[Stored] = []  # Newest first.
         self._recent: list[ServedVersion] = []  # The default, then those before it.
@@ -161,7 +169,7 @@ class Model:
         """For a new process, which may be sent the episodes that others began."""
         number = folders.version_number(self.default.label)
         earlier = [item for item in self.stored if folders.version_number(item.label) < number]
-        self._recent = [*self._recent, *filter(None, map(self._load, earlier[: self._settings.keep]))]
+        self._recent = [*self._recent, *filter(None, map(self._load, earlier[: self._options.keep]))]
 
     def load_requested(self, item: Stored) -> ServedVersion | None:
         version = self._load(item)
@@ -193,7 +201,7 @@ class Model:
         if self._recent:
             self._metrics.reloads[self.name, "loaded"] += 1
         earlier = [item for item in self._recent if item.artifact != version.artifact]
-        self._recent = [version, *earlier[: self._settings.keep]]
+        self._recent = [version, *earlier[: self._options.keep]]
         self._requested = [item for item in self._requested if item is not version]
         engine = version.engine
         log.info(
@@ -225,7 +233,7 @@ class Model:
             if spec.checksum != item.checksum:
                 return None  # Replaced a moment ago. The next look finds it.
             return ServedVersion(
-                self.name, item.label, item.folder, spec, self._settings, self._metrics, self._health
+                self.name, item.label, item.folder, spec, self._options, self._metrics, self._health
             )
         except Error as error:
             self._fail(item.folder, before, error)

@@ -1,39 +1,82 @@
-"""What a server is told."""
+"""The options of `rlexport serve`. Ray Serve shares those of the app."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
 
-from rlexport.runtime.engines.base import EngineOptions
+from rlexport.errors import Error, brief
+from rlexport.options import Options, option
+from rlexport.runtime.options import EngineOptions
 
 
-@dataclass(frozen=True)
-class Settings:
-    """For the ASGI app."""
+@dataclass(frozen=True, repr=False)  # No repr, since it holds the key.
+class ServerOptions(Options):
+    """The options of the ASGI app."""
 
     paths: tuple[Path, ...]  # Artifacts and model folders.
-    engine: EngineOptions = field(default_factory=EngineOptions)
-    strict: bool = False
-    poll: float = 1.0  # Seconds between looks at the folders; 0 for never.
-    keep: int = 1  # Earlier versions of each model that stay loaded.
-    api_key: str | None = field(default=None, repr=False)
-    cors_origins: tuple[str, ...] = ()
-    allowed_hosts: tuple[str, ...] | None = None  # Names besides localhost and addresses; None for any.
-    max_body: int = 8 * 2**20
-    max_batch: int = 1024
-    max_queue: int = 4096
-    access_log: bool = False
+    engine: EngineOptions = EngineOptions(device="auto")
+    strict: bool = option(False, "Refuse an artifact that rests on an assumption.", has_variable=True)
+    poll: float = option(
+        1, "How often to look for new artifacts. 0 never does.", "SECONDS", low=0, has_variable=True
+    )
+    keep: int = option(1, "Earlier versions of a model that stay loaded.", "N", low=0, has_variable=True)
+    api_key: str | None = option(None, "Require this key, except for health.", "KEY", has_variable=True)
+    cors_origin: tuple[str, ...] = option(
+        None, "Let this site's pages call the server. Repeatable.", "URL", repeatable=True, has_variable=True
+    )
+    allow_host: tuple[str, ...] = option(
+        None,
+        "A name by which clients reach the server. Repeatable.",
+        "NAME",
+        repeatable=True,
+        has_variable=True,
+    )
+    max_body: int = option(8 * 2**20, "The largest request.", "BYTES", low=1, has_variable=True)
+    max_batch: int = option(1024, "Observations in one request.", "N", low=1, has_variable=True)
+    max_queue: int = option(4096, "Observations waiting for a policy.", "N", low=1, has_variable=True)
+    access_log: bool = option(False, "Log every request.", has_variable=True)
+    checks_host: bool = False  # Whether to refuse other hosts' names even without `allow_host`.
     cores: int | None = None  # This process's share, where several workers divide them.
     metrics_folder: Path | None = None  # Where several workers pool their metrics.
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key is not None and not self.api_key.strip():
+            raise Error("bad-argument", "The API key is empty. Give one, or unset RLEXPORT_API_KEY.")
+        self.set(
+            api_key=self.api_key and self.api_key.strip(),
+            cors_origin=tuple(map(_read_origin, _split(self.cors_origin))),
+            allow_host=tuple(name.lower() for name in _split(self.allow_host)),
+        )
+
 
 @dataclass(frozen=True)
-class ProcessSettings:
-    """For the processes that run the app."""
+class ProcessOptions(Options):
+    """The options of the processes that run the app."""
 
-    host: str
-    port: int
-    workers: int
-    timeout: float
-    drain: float
-    log_format: str
-    log_level: str
+    host: str = option("127.0.0.1", "The address to listen on.", "ADDRESS", has_variable=True)
+    port: int = option(8000, "0 takes a free one.", "PORT", low=0, high=65535, has_variable=True)
+    workers: int = option(1, "Processes.", "N", low=1, has_variable=True)
+    timeout: float = option(
+        30, "How long a client may take to send a request.", "SECONDS", low=0.1, high=3600, has_variable=True
+    )
+    drain: float = option(3, "How long to go on after SIGTERM.", "SECONDS", low=0, has_variable=True)
+    log_format: Literal["text", "json"] = option("text", "The form of a line.", has_variable=True)
+    log_level: Literal["info", "warning", "error"] = option(
+        "info", "The least that is logged.", has_variable=True
+    )
+
+
+def _read_origin(text: str) -> str:
+    parts = urlsplit(text.lower())
+    if text != "*" and not (parts.scheme and parts.netloc and parts.path in ("", "/")):
+        raise Error(
+            "bad-argument", f"--cors-origin takes a site such as https://example.com, not {brief(text)}."
+        )
+    return text if text == "*" else f"{parts.scheme}://{parts.netloc}"
+
+
+def _split(values: str | tuple[str, ...] | None) -> list[str]:
+    texts = [values] if isinstance(values, str) else values or ()
+    return [item for text in texts for item in text.replace(",", " ").split()]

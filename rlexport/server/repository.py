@@ -10,7 +10,7 @@ from rlexport.server import folders
 from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
 from rlexport.server.model import Model, ServedPolicy, ServedVersion, Stored
-from rlexport.server.options import Settings
+from rlexport.server.options import ServerOptions
 
 log = logging.getLogger("rlexport")
 
@@ -23,11 +23,11 @@ _FATAL = ("bad-argument", "needs-extra", "no-device")
 
 
 class Repository:
-    def __init__(self, settings: Settings, metrics: Metrics, health: Health) -> None:
-        self._settings, self._metrics, self._health = settings, metrics, health
-        self.max_batch = settings.max_batch
+    def __init__(self, options: ServerOptions, metrics: Metrics, health: Health) -> None:
+        self._options, self._metrics, self._health = options, metrics, health
+        self.max_batch = options.max_batch
         self._paths = [
-            path.absolute() if path.name not in ("", "..") else path.resolve() for path in settings.paths
+            path.absolute() if path.name not in ("", "..") else path.resolve() for path in options.paths
         ]
         self.models: dict[str, Model] = {}  # Replaced, never changed.
         self._known: dict[Path, Model] = {}  # Also those with nothing to serve.
@@ -59,7 +59,7 @@ class Repository:
     ) -> ServedVersion:
         model = self._model(name)
         found = model and model.find(version, artifact)
-        if not found and self._settings.poll:
+        if not found and self._options.poll:
             await self.refresh()  # Another worker or replica may have seen the disk more recently.
             model = self._model(name)
             found = model and model.find(version, artifact)
@@ -91,7 +91,7 @@ class Repository:
     async def follow(self) -> None:
         """Polling, unlike file events, also works on network disks and through swapped symlinks."""
         while True:
-            await asyncio.sleep(self._settings.poll)
+            await asyncio.sleep(self._options.poll)
             await self.refresh()
 
     def _model(self, name: str | None) -> Model | None:
@@ -139,7 +139,7 @@ class Repository:
         errors = []
         for name, folder in folders.find_models(path).items():
             if folder not in self._known:
-                self._known[folder] = Model(name, folder, self._settings, self._metrics, self._health)
+                self._known[folder] = Model(name, folder, self._options, self._metrics, self._health)
             model, self._seen[folder] = self._known[folder], time.monotonic()
             try:
                 if (other := self.models.get(name, model)) is not model:

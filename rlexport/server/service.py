@@ -10,7 +10,7 @@ from starlette.types import Scope
 
 from rlexport.server.health import Health
 from rlexport.server.metrics import POOL_SECONDS, Metrics
-from rlexport.server.options import Settings
+from rlexport.server.options import ServerOptions
 from rlexport.server.repository import Repository
 
 # The key in a request's ASGI scope under which a route names the model that answered.
@@ -20,11 +20,11 @@ _access_log = logging.getLogger("rlexport.access")
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.metrics = Metrics(settings.metrics_folder)
+    def __init__(self, options: ServerOptions) -> None:
+        self.options = options
+        self.metrics = Metrics(options.metrics_folder)
         self.health = Health()
-        self.repository = Repository(settings, self.metrics, self.health)
+        self.repository = Repository(options, self.metrics, self.health)
         self.draining = False
 
     @property
@@ -38,7 +38,7 @@ class Service:
     def record(self, scope: Scope, route: str, status: int, start: float) -> None:
         seconds, model = perf_counter() - start, scope.get(MODEL_KEY, "")
         self.metrics.count_request(route, model, status, seconds)
-        if self.settings.access_log:
+        if self.options.access_log:
             fields = {
                 "client": (scope.get("client") or ["-"])[0],
                 "method": scope.get("method", "WS"),
@@ -51,8 +51,8 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        jobs = [self.repository.follow] * bool(self.settings.poll)
-        jobs += [self._pool_metrics] * bool(self.settings.metrics_folder)
+        jobs = [self.repository.follow] * bool(self.options.poll)
+        jobs += [self._pool_metrics] * bool(self.options.metrics_folder)
         tasks = [asyncio.create_task(job()) for job in jobs]
         try:
             yield

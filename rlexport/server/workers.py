@@ -16,9 +16,10 @@ from types import FrameType
 from typing import Any
 
 from rlexport.errors import Error, brief
+from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.selection import gpus_to_try
 from rlexport.server.logs import configure_logs
-from rlexport.server.options import ProcessSettings, Settings
+from rlexport.server.options import ProcessOptions, ServerOptions
 
 log = logging.getLogger("rlexport")
 
@@ -33,34 +34,39 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def run(settings: Settings, process: ProcessSettings) -> None:
+def run(options: ServerOptions, process: ProcessOptions) -> None:
     """Serve until a signal. The port opens only when every worker has its models.
 
     A lone worker on the CPU runs in this process. One on a GPU never does, since only the end of its process
     frees a failed CUDA context.
     """
-    on_gpu = bool(gpus_to_try(settings.engine))
+    options = replace(
+        options,
+        checks_host=is_loopback(process.host) and not options.api_key,
+        cores=max(1, usable_cpus() // process.workers),
+    )
+    on_gpu = bool(gpus_to_try(options.engine))
     if not on_gpu:  # Or each worker would say again that there is no GPU.
-        settings = replace(settings, engine=replace(settings.engine, device="cpu"))
+        options = replace(options, engine=replace(options.engine, device="cpu"))
     with _bind(process) as listener:
-        if not settings.api_key and not is_loopback(process.host):
+        if not options.api_key and not is_loopback(process.host):
             log.warning("Anyone who can reach %s can use this server. Set RLEXPORT_API_KEY.", process.host)
         process = replace(process, port=listener.getsockname()[1])
         if process.workers > 1 or on_gpu:
-            _supervise(settings, process, listener)
-        elif _serve_here(settings, process, listener):
+            _supervise(options, process, listener)
+        elif _serve_here(options, process, listener):
             log.error("The worker has stopped. Starting another.")
             with _bind(process) as reopened:
-                _supervise(settings, process, reopened)
+                _supervise(options, process, reopened)
     log.info("Stopped")
 
 
-def _serve_here(settings: Settings, process: ProcessSettings, listener: socket.socket) -> bool:
+def _serve_here(options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> bool:
     """Run one worker in this process, which closes the listener. Return whether another must take its place."""
     from rlexport.server.app import create_app
     from rlexport.server.http.server import Worker
 
-    app = create_app(settings)
+    app = create_app(options)
     worker = Worker(app, app.service, process)
     handlers = {number: signal.signal(number, worker.handle_exit) for number in _SIGNALS}
     _open(listener)
@@ -71,12 +77,12 @@ def _serve_here(settings: Settings, process: ProcessSettings, listener: socket.s
     return worker.wants_replacing
 
 
-def _supervise(settings: Settings, process: ProcessSettings, listener: socket.socket) -> None:
+def _supervise(options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> None:
     with tempfile.TemporaryDirectory(prefix="rlexport-metrics-") as folder:
-        _Supervisor(replace(settings, metrics_folder=Path(folder)), process, listener).run()
+        _Supervisor(replace(options, metrics_folder=Path(folder)), process, listener).run()
 
 
-def _bind(process: ProcessSettings) -> socket.socket:
+def _bind(process: ProcessOptions) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in process.host else socket.AF_INET)
     try:
         if os.name != "nt":  # There it would let two servers share the port.
@@ -107,8 +113,8 @@ def _no_port(host: str, port: int, error: Exception) -> Error:
 class _Supervisor:
     """uvicorn's own would open the port with the first worker, and restart for ever one that can't load."""
 
-    def __init__(self, settings: Settings, process: ProcessSettings, listener: socket.socket) -> None:
-        self._settings, self._process, self._listener = settings, process, listener
+    def __init__(self, options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> None:
+        self._options, self._process, self._listener = options, process, listener
         self._context = multiprocessing.get_context("spawn")
         self._pipes: dict[Any, Any] = {}  # By process.
         self._indices: dict[
@@ -152,9 +158,9 @@ class _Supervisor:
                         self._pipes[worker].send(signal.SIGINT if self._stopping else "serve")
 
     def _spawn(self, index: int) -> Any:
-        settings = replace(self._settings, engine=replace(self._settings.engine, worker=index))
+        options = replace(self._options, engine=replace(self._options.engine, worker=index))
         ours, theirs = self._context.Pipe()
-        worker = self._context.Process(target=_work, args=(settings, self._process, self._listener, theirs))
+        worker = self._context.Process(target=_work, args=(options, self._process, self._listener, theirs))
         worker.start()
         theirs.close()
         self._pipes[worker], self._indices[worker] = ours, index
@@ -174,7 +180,7 @@ class _Supervisor:
                 pipe.send(number)
 
 
-def _work(settings: Settings, process: ProcessSettings, listener: socket.socket, pipe: Any) -> None:
+def _work(options: ServerOptions, process: ProcessOptions, listener: socket.socket, pipe: Any) -> None:
     """A worker's life. Signals come through the pipe, which also shows when the supervisor has died."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     from rlexport.server.app import create_app
@@ -182,7 +188,7 @@ def _work(settings: Settings, process: ProcessSettings, listener: socket.socket,
 
     configure_logs(process.log_format, process.log_level)
     try:
-        app = create_app(settings)
+        app = create_app(options)
         worker = Worker(app, app.service, process, pipe)
     except Error as error:
         pipe.send(Error(error.code, error.message))

@@ -9,11 +9,11 @@ from typing import Any
 
 from rlexport.errors import Error, brief, import_extra
 from rlexport.storage.archives import MAX_BYTES, MAX_FILES, archive_stem, place_below, unpack
-from rlexport.storage.paths import as_url, local_path, without_secrets
+from rlexport.storage.paths import StrPath, as_url, local_path, without_secrets
 
 
 @contextmanager
-def fetched(source: str | os.PathLike[str], *, beside: Sequence[str] = ()) -> Iterator[Path]:
+def fetched(source: StrPath, *, beside: Sequence[str] = ()) -> Iterator[Path]:
     """Yield a local path as it is. An archive or a URL is copied to a folder that lasts for the block.
 
     `beside` names files that are fetched with a URL if the two folders above it have them. In these, "{}"

@@ -12,9 +12,9 @@ from rlexport.errors import Error, brief, listing
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.graph_check import OPSET
 from rlexport.formats.spec import GraphName
-from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from rlexport.runtime.engines.program import read_tensor
+from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import replay_probes
 from rlexport.targets.manifest import describe_graph, encode_manifest
 from rlexport.targets.opsets import OLDEST_OPSET, lower_opset

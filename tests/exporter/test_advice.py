@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import rlexport
-from rlexport.cli.pairs import read_pairs, read_settings
+from rlexport.cli.flags import read_pairs, read_settings
 from rlexport.exporter.options import ConvertOptions
 from rlexport.exporter.weights_only import write_weights
 from tests.cases import CARTPOLE, Case, all_cases, run_cli

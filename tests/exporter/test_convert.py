@@ -8,7 +8,7 @@ import gymnasium
 import pytest
 
 import rlexport
-from rlexport.cli.pairs import read_settings
+from rlexport.cli.flags import read_settings
 from tests.cases import CARTPOLE, Case, run_cli
 from tests.exporter.editing import edited
 

@@ -68,6 +68,7 @@ def test_loading_and_acting_import_four_packages(cartpole):
     assert packages - {"typing_extensions"} == {"msgspec", "numpy", "onnxruntime", "rlexport", "safetensors"}
     assert {name.split(".")[1] for name in imported if name.startswith("rlexport.")} == {
         "errors",
+        "options",
         "types",
         "storage",
         "formats",

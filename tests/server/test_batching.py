@@ -9,7 +9,7 @@ import pytest
 
 import rlexport
 from rlexport.server.app import create_app
-from rlexport.server.options import Settings
+from rlexport.server.options import ServerOptions
 from tests.cases import assert_same
 from tests.server.zoo import POLE, assert_error, metric
 
@@ -38,7 +38,7 @@ def intercept(app, model, wrapper):
 
 
 def test_neighbours_share_a_batch_and_change_nothing(cartpole):
-    app, local = create_app(Settings((cartpole.path,))), rlexport.load(cartpole)
+    app, local = create_app(ServerOptions((cartpole.path,))), rlexport.load(cartpole)
     observations = np.random.default_rng(0).uniform(-0.1, 0.1, (24, 4)).tolist()
     bodies = [
         {
@@ -71,7 +71,7 @@ def test_what_the_network_fails_on_fails_alone(cartpole, caplog):
         logits[inputs[0][:, 0] == 9, 0] = -np.inf
         return action, logits
 
-    app = create_app(Settings((cartpole.path,)))
+    app = create_app(ServerOptions((cartpole.path,)))
     intercept(app, cartpole.path.name, fragile)
     expected = rlexport.load(cartpole).decide(POLE).dist_inputs
     for first, status, code in ((7, 500, "internal"), (8, 422, "not-finite")):
@@ -85,7 +85,7 @@ def test_what_the_network_fails_on_fails_alone(cartpole, caplog):
 
 
 def test_a_slow_model_fills_only_its_own_queue(cartpole, other_cartpole):
-    app = create_app(Settings((cartpole.path, other_cartpole.path), max_queue=3))
+    app = create_app(ServerOptions((cartpole.path, other_cartpole.path), max_queue=3))
     release = threading.Event()
     policy = intercept(app, "cartpole", lambda run, *call: release.wait(30) and run(*call))
     policy._batcher._latency.largest_inline_batch = 0
@@ -109,7 +109,7 @@ def test_a_slow_model_fills_only_its_own_queue(cartpole, other_cartpole):
 
 
 def test_a_model_that_is_measured_as_slow_runs_on_a_thread(cartpole):
-    app, threads = create_app(Settings((cartpole.path,))), []
+    app, threads = create_app(ServerOptions((cartpole.path,))), []
 
     def slow(graph, inputs):
         threads.append(threading.current_thread())

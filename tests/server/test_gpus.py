@@ -14,7 +14,7 @@ import rlexport
 from rlexport.runtime.engines import selection
 from rlexport.runtime.engines.gpus import Gpu
 from rlexport.server.app import create_app
-from rlexport.server.options import Settings
+from rlexport.server.options import ServerOptions
 from tests.server.test_batching import intercept, run, together
 from tests.server.zoo import POLE, assert_error
 from tests.servers import FATAL, eventually, serving, with_stand_ins
@@ -67,14 +67,14 @@ def test_a_failed_worker_that_is_told_to_stop_is_not_replaced(cartpole):
     ids=["one request", "wrong answers", "out of memory"],
 )
 def test_only_failed_probes_fail_health(cartpole, fault, healthy):
-    app = create_app(Settings((cartpole.path,)))
+    app = create_app(ServerOptions((cartpole.path,)))
     intercept(app, cartpole.path.name, lambda run, graph, x: fault(lambda: run(graph, x), len(x[0])))
     assert together(app, [{"obs": POLE}])[0].status_code == (500 if healthy else 503)
     assert run(app, lambda client: client.get("/healthz")).is_success == healthy
 
 
 def test_an_engine_that_fails_before_its_first_request(cartpole):
-    app = create_app(Settings((cartpole.path,)))
+    app = create_app(ServerOptions((cartpole.path,)))
     app.service.repository.models[cartpole.path.name].default.engine.run = lambda *_: 1 / 0
     assert_error(together(app, [{"obs": POLE}])[0], 503, "no-device")
 
@@ -101,7 +101,7 @@ def test_the_event_loop_never_waits_for_the_gpu(cartpole, other_cartpole, real, 
 
         monkeypatch.setattr(selection, "find_gpu", lambda *_: Gpu(0, "stand-in", 2**30))
         monkeypatch.setattr(selection, "start_engine", start_locking_engine)
-    app = create_app(Settings((cartpole.path, other_cartpole.path), options))
+    app = create_app(ServerOptions((cartpole.path, other_cartpole.path), options))
     held, release, released_in_time = threading.Event(), threading.Event(), []
 
     def hold():  # As a reload does while it captures.

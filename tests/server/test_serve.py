@@ -16,10 +16,10 @@ from websockets.sync.client import connect
 
 from rlexport import Error
 from rlexport.cli import app
-from rlexport.cli.serve import _read_port
+from rlexport.cli.flags import read_port
 from rlexport.server import workers
 from rlexport.server.app import create_app
-from rlexport.server.options import ProcessSettings, Settings
+from rlexport.server.options import ProcessOptions, ServerOptions
 from tests.cases import CARTPOLE, Case, run_cli
 from tests.server.zoo import POLE, ZOO, metric
 from tests.servers import eventually, serving
@@ -47,9 +47,9 @@ def test_every_flag_has_a_variable_and_is_documented():
 
 def test_the_port_variable_that_kubernetes_sets_is_ignored(monkeypatch):
     monkeypatch.setenv("RLEXPORT_PORT", "tcp://10.0.0.1:80")
-    assert (_read_port("tcp://10.0.0.1:80"), _read_port("81")) == (8000, 81)
+    assert (read_port("tcp://10.0.0.1:80"), read_port("81")) == (8000, 81)
     with pytest.raises(Error, match="65535"):
-        _read_port("80000")
+        read_port("80000")
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,11 @@ def test_what_it_will_not_start_on(tmp_path, converted, cartpole):
     shutil.copytree(cartpole, tmp_path / "pinned" / "2")
     (tmp_path / "pinned" / "pin").write_text("1")
     for settings, words in [
-        (Settings((converted(ZOO["assumed"]).path,), strict=True), "--strict"),
-        (Settings((broken,)), "act.onnx is missing"),
-        (Settings((cartpole.path, twin)), "same name"),
-        (Settings((tmp_path / "pinned",)), "one of the versions '2'"),
-        (Settings((tmp_path / "missing",)), "no artifact"),
+        (ServerOptions((converted(ZOO["assumed"]).path,), strict=True), "--strict"),
+        (ServerOptions((broken,)), "act.onnx is missing"),
+        (ServerOptions((cartpole.path, twin)), "same name"),
+        (ServerOptions((tmp_path / "pinned",)), "one of the versions '2'"),
+        (ServerOptions((tmp_path / "missing",)), "no artifact"),
     ]:
         with pytest.raises(Error, match=words):
             create_app(settings)
@@ -88,13 +88,14 @@ def test_a_taken_port_and_the_warning_beyond_loopback(tmp_path, monkeypatch, cap
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(Error, match="another --host or --port"),
     ):
-        workers.run(Settings(()), ProcessSettings(*taken.getsockname(), 1, 30, 0, "text", "info"))
+        workers.run(ServerOptions(()), ProcessOptions(*taken.getsockname(), 1, 30, 0, "text", "info"))
     monkeypatch.setattr(workers, "_bind", lambda _: socket.socket())  # Tests open no outside port.
     for host, key, warned in [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("::1", None, False)]:
         caplog.clear()
         with pytest.raises(Error, match="no artifact"):
             workers.run(
-                Settings((tmp_path / "x",), api_key=key), ProcessSettings(host, 0, 1, 30, 0, "text", "info")
+                ServerOptions((tmp_path / "x",), api_key=key),
+                ProcessOptions(host, 0, 1, 30, 0, "text", "info"),
             )
         assert ("RLEXPORT_API_KEY" in caplog.text) == warned
 

@@ -1,55 +1,16 @@
 """What every engine offers."""
 
-import numbers
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from rlexport.errors import Error, brief, listing
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import GraphName
-from rlexport.runtime.engines.memory import read_cap
-
-ENGINES = ("onnxruntime", "torch", "tensorflow")
-PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+from rlexport.runtime.options import EngineOptions as EngineOptions  # Pickles from 0.1.0 look for it here.
 
 # Takes one row for each input, with no batch axis, and gives a batch of one for each output.
 RowCall = Callable[[Sequence[Array]], Sequence[Array]]
-
-
-@dataclass(frozen=True)
-class EngineOptions:
-    engine: str = "auto"
-    device: str = "cpu"
-    threads: int | None = None
-    precision: str = "float32"
-    gpu_memory: str | None = None
-    worker: int = 0  # Which of several processes this is, so that they spread over the GPUs.
-
-    def __post_init__(self) -> None:
-        for name, choices in (("engine", ("auto", *ENGINES)), ("precision", PRECISIONS)):
-            if (value := getattr(self, name)) not in choices:
-                raise Error("bad-argument", f"{name} must be one of {listing(choices)}, not {brief(value)}.")
-        if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
-            raise Error(
-                "bad-argument",
-                f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N' for GPU N, not {brief(self.device)}.",
-            )
-        threads: object = 1 if self.threads is None else self.threads
-        if not isinstance(threads, numbers.Integral) or not 1 <= int(threads) <= 1024:
-            raise Error(
-                "bad-argument", f"threads must be a whole number from 1 to 1024, not {brief(threads)}."
-            )
-        if self.precision != "float32" and self.engine not in ("auto", "torch"):
-            raise Error(
-                "bad-argument",
-                f"Only the torch engine offers {self.precision}; {self.engine} runs in float32.",
-            )
-        if self.gpu_memory is not None:
-            read_cap(self.gpu_memory, total=1)
 
 
 class Engine(ABC):

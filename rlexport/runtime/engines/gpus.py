@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from rlexport.errors import Error, brief
-from rlexport.runtime.engines.memory import read_cap
+from rlexport.runtime.options import read_cap
 
 DRIVER = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 

@@ -5,38 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rlexport.errors import Error, brief
+from rlexport.errors import Error
 from rlexport.formats.spaces import Array
 
-_UNITS = {
-    "mb": 10**6,
-    "gb": 10**9,
-    "m": 2**20,
-    "g": 2**30,
-    "mi": 2**20,
-    "gi": 2**30,
-    "mib": 2**20,
-    "gib": 2**30,
-}
 # The engines, cuBLAS and cuDNN share no exception class for it.
 _EXHAUSTED = re.compile(
     "out of memory|OOM when|bad_alloc|ALLOC_FAILED|ALLOCATION[_ ]FAILED|failed to allocate|smaller than requested",
     re.IGNORECASE,
 )
-
-
-def read_cap(text: str, total: int) -> int:
-    """The bytes that a size such as 2GiB or 25% allows, on a GPU with `total` bytes."""
-    found = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*(%|[a-z]+)\s*", str(text).lower())
-    number, unit = (float(found[1]), found[2]) if found else (0, "")
-    if unit == "%" and 0 < number <= 100:
-        return int(total * number / 100)
-    if unit in _UNITS and number > 0:
-        return min(total, int(number * _UNITS[unit]))
-    raise Error(
-        "bad-argument",
-        f"gpu_memory must be a size or a share of the GPU, such as 2GiB, 500MB or 25%, not {brief(text)}.",
-    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,9 +13,10 @@ from rlexport.formats.artifact import Bundle
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName
 from rlexport.runtime.cpus import usable_cpus
-from rlexport.runtime.engines.base import Engine, EngineOptions, RowCall
+from rlexport.runtime.engines.base import Engine, RowCall
 from rlexport.runtime.engines.gpus import Gpu, install_advice
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory, run_splitting
+from rlexport.runtime.options import EngineOptions
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime

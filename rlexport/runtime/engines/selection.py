@@ -1,18 +1,20 @@
 """Choosing an engine and a device."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 
-from rlexport.errors import Error, brief, import_extra
+from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle
-from rlexport.runtime.engines.base import ENGINES, Engine, EngineOptions
+from rlexport.runtime.engines.base import Engine
 from rlexport.runtime.engines.gpus import Gpu, NoGpuError, find_gpu, list_gpus
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
+from rlexport.runtime.engines.registry import ENGINES
+from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import replay_probes
 
 NO_GPU_FOUND = "No GPU was found, so policies run on the CPU."
-_GPU_ORDER = ("torch", "onnxruntime", "tensorflow")
 _log = logging.getLogger("rlexport")
 
 
@@ -55,27 +57,12 @@ def gpus_to_try(options: EngineOptions) -> list[Gpu]:
     return gpus[own:] + gpus[:own]
 
 
-def engine_class(name: str) -> Callable[[Bundle, EngineOptions, Gpu | None], Engine]:
-    """Imports the engine's framework. The class takes the GPU to run on, or None for the CPU."""
-    if name == "torch":
-        import_extra("torch", "torch", "The torch engine")
-        from rlexport.runtime.engines.on_torch.engine import TorchEngine
-
-        return TorchEngine
-    if name == "tensorflow":
-        from rlexport.runtime.engines.on_tensorflow.engine import TensorFlowEngine
-
-        return TensorFlowEngine
-    from rlexport.runtime.engines.onnx_runtime import OnnxRuntimeEngine
-
-    return OnnxRuntimeEngine
-
-
 def start_engine(name: str, bundle: Bundle, options: EngineOptions, gpu: Gpu | None) -> Engine:
     """This engine on this device, or an Error."""
     device = gpu.device if gpu else "cpu"
     try:
-        engine = engine_class(name)(bundle, options, gpu)
+        module = import_module(f"{__package__}.{ENGINES[name].module}")
+        engine: Engine = getattr(module, ENGINES[name].class_name)(bundle, options, gpu)
         replay_probes(bundle, engine)
     except Error:
         raise
@@ -93,7 +80,7 @@ def _first(
     bundle: Bundle, options: EngineOptions, gpus: Sequence[Gpu | None], failures: list[Error]
 ) -> Engine | None:
     for gpu in gpus:
-        order = _GPU_ORDER if gpu else ENGINES
+        order = sorted(ENGINES, key=lambda name: ENGINES[name].gpu_rank) if gpu else list(ENGINES)
         for name in order if options.engine == "auto" else [options.engine]:
             try:
                 return start_engine(name, bundle, options, gpu)

@@ -82,7 +82,7 @@ _MSGPACK = (b"content-type", b"application/msgpack")
 async def answer_act(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
     # Anything else is read as JSON, since `curl -d` calls it a form.
     binary = b"msgpack" in dict(scope["headers"]).get(b"content-type", b"").lower()
-    request = read_request(await read_body(scope, receive, service.settings.max_body), binary)
+    request = read_request(await read_body(scope, receive, service.options.max_body), binary)
     if request.observations is UNSET:
         policy, state = await find_step(service.repository, request)
         scope[MODEL_KEY] = policy.model

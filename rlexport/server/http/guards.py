@@ -9,16 +9,16 @@ from functools import lru_cache
 from starlette.types import Scope
 
 from rlexport.errors import Error, brief
-from rlexport.server.options import Settings
+from rlexport.server.options import ServerOptions
 
 _HEALTH = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
 
 
 class Guard:
-    def __init__(self, settings: Settings) -> None:
-        self._key = None if settings.api_key is None else _digest(settings.api_key.encode())
-        self._origins = {origin.encode() for origin in settings.cors_origins}
-        self._hosts = settings.allowed_hosts
+    def __init__(self, options: ServerOptions) -> None:
+        self._key = None if options.api_key is None else _digest(options.api_key.encode())
+        self._origins = {origin.encode() for origin in options.cors_origin}
+        self._hosts = options.allow_host if options.allow_host or options.checks_host else None
 
     def check(self, scope: Scope, path: str) -> None:
         if path in _HEALTH:

@@ -43,7 +43,7 @@ def openapi_document(api: FastAPI, service: Service) -> Schema:
             names = {"model": model.name} if len(models) > 1 else {}
             names |= {"policy": name} if len(model.default.policies) > 1 else {}
             title = f"{model.name}, {name}" if "policy" in names else model.name
-            requests += _requests(policy, title, list(names), service.settings.max_batch)
+            requests += _requests(policy, title, list(names), service.options.max_batch)
             replies += _replies(policy, title)
             examples |= _examples(policy, title, names)
     act = {
@@ -62,7 +62,7 @@ def openapi_document(api: FastAPI, service: Service) -> Schema:
     schemas = document.setdefault("components", {}).get("schemas", {})
     for unused in ("HTTPValidationError", "ValidationError"):
         schemas.pop(unused, None)
-    if service.settings.api_key:
+    if service.options.api_key:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
     return document

@@ -15,7 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rlexport.server.options import ProcessSettings
+from rlexport.server.options import ProcessOptions
 from rlexport.server.service import Service
 
 MAX_HEADER_BYTES = 2**16
@@ -69,7 +69,7 @@ class _Connection(HttpToolsProtocol):
 
 class Worker(uvicorn.Server):
     def __init__(
-        self, app: ASGIApp, service: Service, settings: ProcessSettings, supervisor: Any = None
+        self, app: ASGIApp, service: Service, options: ProcessOptions, supervisor: Any = None
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -77,19 +77,19 @@ class Worker(uvicorn.Server):
             http=_Connection,
             ws="websockets-sansio",
             lifespan="on",
-            workers=settings.workers,
+            workers=options.workers,
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            ws_max_size=service.settings.max_body,
+            ws_max_size=service.options.max_body,
             ws_per_message_deflate=False,
             timeout_keep_alive=_KEEP_ALIVE,
-            timeout_graceful_shutdown=max(1, round(settings.timeout)),
+            timeout_graceful_shutdown=max(1, round(options.timeout)),
         )
         super().__init__(config)
-        self._service, self._settings, self._supervisor = service, settings, supervisor
+        self._service, self._options, self._supervisor = service, options, supervisor
         self._stop_at = float("inf")
         self._signalled = False
 
@@ -107,7 +107,7 @@ class Worker(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM leaves load balancers time to see /readyz fail. Ctrl-C waits only for running requests."""
         self._signalled = True
-        self._drain(self._settings.drain if sig == signal.SIGTERM else 0)
+        self._drain(self._options.drain if sig == signal.SIGTERM else 0)
 
     def _drain(self, seconds: float) -> None:
         self._service.draining = True
@@ -118,7 +118,7 @@ class Worker(uvicorn.Server):
         if counter % 10 == 0:
             for connection in list(self.server_state.connections):
                 since = connection.waiting_since if isinstance(connection, _Connection) else None
-                if since is not None and now - since > self._settings.timeout:
+                if since is not None and now - since > self._options.timeout:
                     connection.transport.abort()
         try:
             if self._supervisor and self._supervisor.poll():
@@ -126,7 +126,7 @@ class Worker(uvicorn.Server):
         except (EOFError, OSError):  # It was killed.
             self.should_exit = True
         if self._service.health.failed:
-            self._drain(self._settings.drain)
+            self._drain(self._options.drain)
         if time.monotonic() >= self._stop_at:
             self.should_exit = True
         stop = await super().on_tick(counter)

@@ -76,12 +76,12 @@ async def model_metadata(request: Request, name: str, version: str | None = None
 @router.post(_VERSION + "/infer", summary="Run a batch on a version", openapi_extra=_BODY)
 async def infer(request: Request, name: str, version: str | None = None) -> Response:
     service: Service = request.app.state.service
-    body = await read_body(request.scope, request.receive, service.settings.max_body)
+    body = await read_body(request.scope, request.receive, service.options.max_body)
     asked, tensors = decode_request(body, request.headers.get(HEADER_LENGTH))
     counts = {len(array) for array in tensors.values()}
     if len(counts) != 1:
         raise Error("bad-argument", "There must be inputs, all with the batch's size as their first axis.")
-    check_batch_size(count := counts.pop(), service.settings.max_batch)
+    check_batch_size(count := counts.pop(), service.options.max_batch)
     wanted = [item.name for item in asked.outputs or ()]
     parts, order, versions = [], [], []
     for artifact, rows in rows_by_artifact(tensors, count).items():

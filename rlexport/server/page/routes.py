@@ -49,7 +49,7 @@ async def page_policy(request: Request, model: str, version: str, policy: str | 
         "runsOn": f"{served.engine.name} on {served.engine.device}",
         "facts": [*source_rows(spec.source), *policy_rows(spec.policies[name]), ("artifact", spec.id)],
         "observation": sample(spec.policies[name].observation_space, np.random.default_rng()),
-        "needsKey": service.settings.api_key is not None,
+        "needsKey": service.options.api_key is not None,
     }
     return json_response(content)
 

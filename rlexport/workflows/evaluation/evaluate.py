@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ import msgspec
 
 from rlexport.errors import Error, brief
 from rlexport.formats.artifact import read_bundle, read_spec
-from rlexport.isolation.guest.envs.making import registered_creator
-from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.local import LocalPolicy
 from rlexport.runtime.policy import Policy
 from rlexport.storage.fetching import fetched
-from rlexport.workflows.evaluation.options import EPISODES, MAX_STEPS, Agents, Options
+from rlexport.storage.paths import StrPath
+from rlexport.types import EnvSource
+from rlexport.workflows.evaluation.options import Agents, EvaluationOptions
 from rlexport.workflows.evaluation.ray_workers import play_on_ray
 from rlexport.workflows.evaluation.results import Evaluation, Score, summarize
 from rlexport.workflows.evaluation.rollout import Job, play
@@ -24,22 +25,25 @@ from rlexport.workflows.evaluation.workers import play_on_workers
 
 
 def evaluate(
-    artifact: str | os.PathLike[str] | Policy,
-    env: Any,
+    artifact: StrPath | Policy,
+    env: EnvSource,
     *,
     env_config: Mapping[str, Any] | None = None,
-    episodes: int = EPISODES,
+    episodes: int = 10,
     seed: int = 0,
-    max_steps: int = MAX_STEPS,
+    max_steps: int = 100_000,
     explore: bool = False,
     policy: str | None = None,
     agents: Agents | None = None,
     envs: int | None = None,
     workers: int = 0,
     ray: str | None = None,
-    python: str | os.PathLike[str] | None = None,
+    python: StrPath | None = None,
     engine: str = "auto",
     device: str = "cpu",
+    threads: int | None = None,
+    precision: str = "float32",
+    gpu_memory: str | None = None,
     progress: bool = False,
 ) -> Evaluation:
     """Play episodes with an artifact's policies. The same seed gives the same returns on any workers.
@@ -57,30 +61,17 @@ def evaluate(
         workers: How many processes play. With 0, this one does.
         ray: Run the workers on the Ray cluster at this address, or on a new one with "local".
         python: Run the environment under this Python, or virtual environment.
-        engine: As for `load`, like `device`. A Policy keeps its own.
+        engine: As for `load`, like `device`, `precision` and `gpu_memory`. A Policy keeps its own.
         progress: Show a progress bar.
     """
-    options = Options(
-        env if python else registered_creator(env),
-        env_config,
-        episodes=episodes,
-        seed=seed,
-        max_steps=max_steps,
-        explore=explore,
-        policy=policy,
-        agents=agents,
-        envs=envs,
-        workers=workers,
-        ray=ray,
-        python=python,
-        engine=artifact._runner.options
-        if isinstance(artifact, LocalPolicy)
-        else EngineOptions(engine, device),
-    )
+    options = EvaluationOptions.gather(locals())
+    options.require_env()
+    if isinstance(artifact, LocalPolicy):
+        options = replace(options, engine=artifact._runner.options)
     return run(artifact, options, progress=progress)
 
 
-def run(artifact: str | os.PathLike[str] | Policy, options: Options, *, progress: bool = False) -> Evaluation:
+def run(artifact: StrPath | Policy, options: EvaluationOptions, *, progress: bool = False) -> Evaluation:
     job = _job(artifact, options)
     if options.ray is not None:
         scores = play_on_ray(job)
@@ -96,7 +87,7 @@ def run(artifact: str | os.PathLike[str] | Policy, options: Options, *, progress
     return result
 
 
-def _job(artifact: str | os.PathLike[str] | Policy, options: Options) -> Job:
+def _job(artifact: StrPath | Policy, options: EvaluationOptions) -> Job:
     if isinstance(artifact, Policy):
         name = artifact.name
         spec = msgspec.structs.replace(artifact._spec, policies={name: artifact._spec.policies[name]})

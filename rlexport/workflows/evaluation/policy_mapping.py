@@ -12,7 +12,7 @@ from rlexport.formats.spaces import Box, Dict, Space, Tuple
 from rlexport.formats.spaces.gym import from_gym
 from rlexport.formats.spec import PolicySpec, Spec
 from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT
-from rlexport.workflows.evaluation.options import Options
+from rlexport.workflows.evaluation.options import EvaluationOptions
 
 SpacePair = tuple[Space, Space]
 # Old gym wrote float32's largest number for "no bound".
@@ -73,7 +73,7 @@ def _boxes_fit(found: Box, wanted: Box, bounds: bool) -> bool:
 class PolicyMapping:
     """Every agent that the environment declares is checked at once, and any other when it appears."""
 
-    def __init__(self, spec: Spec, options: Options, env_spec: dict[str, Any]) -> None:
+    def __init__(self, spec: Spec, options: EvaluationOptions, env_spec: dict[str, Any]) -> None:
         self._spec, self._options, self._env_spec = spec, options, env_spec
         self.policies: dict[str, str] = {}
         self.atari: dict[str, Any] | None = None  # AtariGame's arguments, where its wrappers are due.

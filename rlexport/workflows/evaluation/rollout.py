@@ -18,7 +18,7 @@ from rlexport.isolation.guest.envs.vector_env import VectorEnv, checked_env
 from rlexport.isolation.launcher import Worker, find_python, refusals_as_errors
 from rlexport.runtime.policy import Policy
 from rlexport.runtime.runner import Runner, overflow_error, overflowed_rows
-from rlexport.workflows.evaluation.options import Options
+from rlexport.workflows.evaluation.options import EvaluationOptions
 from rlexport.workflows.evaluation.policy_mapping import PolicyMapping
 from rlexport.workflows.evaluation.results import Score
 
@@ -44,7 +44,7 @@ def made_env(source: str) -> Any:
 
 
 @contextmanager
-def open_vector_env(options: Options) -> Iterator[VectorEnv]:
+def open_vector_env(options: EvaluationOptions) -> Iterator[VectorEnv]:
     arguments = options.env, dict(options.env_config or {}), int(options.seed), int(options.max_steps)
     if options.python is not None:
         python = find_python(options.python)
@@ -83,7 +83,7 @@ class Actor(Protocol):
 
 
 class BatchActor:
-    def __init__(self, bundle: Bundle, options: Options) -> None:
+    def __init__(self, bundle: Bundle, options: EvaluationOptions) -> None:
         # A fixed number of threads keeps the results alike on unlike machines; --workers brings the cores.
         engine = dataclasses.replace(options.engine, threads=options.engine.threads or 1)
         self._runner, self._explore = Runner(bundle, engine), options.explore
@@ -123,7 +123,7 @@ class BatchActor:
 class EpisodeActor:
     """For a Policy that runs elsewhere, such as on a server."""
 
-    def __init__(self, policy: Policy, options: Options) -> None:
+    def __init__(self, policy: Policy, options: EvaluationOptions) -> None:
         self._policy, self._explore = policy, options.explore
 
     def act(self, requests: Sequence[Request]) -> list[Any]:
@@ -140,7 +140,8 @@ class Job:
 
     spec: Spec
     policies: dict[str, Bundle | Policy]
-    options: Options
+    options: EvaluationOptions
+    log_level: int = dataclasses.field(default_factory=logging.root.getEffectiveLevel)
 
     def for_worker(self, index: int) -> "Job":
         """Return the job as one of several workers gets it, so that they spread over the GPUs."""

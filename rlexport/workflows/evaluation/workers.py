@@ -33,7 +33,7 @@ def work(channel: Channel, job: Job) -> None:
         channel.send("ready")
         return channel.receive()[1]
 
-    forward_logs(channel.send, job.options.log_level)
+    forward_logs(channel.send, job.log_level)
     for score in play(job, iter(next_group, None)):
         channel.send("score", score)
     channel.send("done")

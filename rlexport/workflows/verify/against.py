@@ -12,13 +12,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rlexport.errors import listing
+from rlexport.errors import Error, listing
 from rlexport.formats.spec import Spec
 from rlexport.isolation.launcher import call_guest
 from rlexport.runtime.local import LocalPolicy
 from rlexport.storage.paths import StrPath
 from rlexport.workflows.verify.comparison import Comparison, compare
 from rlexport.workflows.verify.episodes import dict_orders, draw_episode
+from rlexport.workflows.verify.options import VerifyOptions
 
 # Settings that tell `convert` about the environment or the files. RLlib has no such keys.
 _NOT_RLLIBS = (
@@ -45,22 +46,25 @@ def verify_against(
     spec: Spec,
     policies: Mapping[str, LocalPolicy],
     checkpoint: Path,
-    *,
-    python: StrPath | None,
-    code: str | None,
-    settings: Mapping[str, Any],
-    episodes: int,
-    seed: int,
+    options: VerifyOptions,
 ) -> Verdict:
-    """RLlib unpickles the checkpoint for this. `settings` has dotted keys."""
-    scripts = {name: _episodes(spec, policy, settings, episodes, seed) for name, policy in policies.items()}
+    """Compare the policies with RLlib's sampler, which unpickles the checkpoint for this."""
+    if spec.source.algorithm == "MADDPG":
+        raise Error(
+            "unsupported",
+            "--against can't check MADDPG, whose sampler always adds noise. Use `rlexport eval`.",
+        )
+    settings, episodes, python = options.settings, options.episodes, options.python
+    scripts = {
+        name: _episodes(spec, policy, settings, episodes, options.seed) for name, policy in policies.items()
+    }
     request = {
         "checkpoint": str(checkpoint.absolute()),
         "algorithm": spec.source.algorithm.partition("+")[0],
         "settings": {
             key: value for key, value in settings.items() if key.partition(".")[0] not in _NOT_RLLIBS
         },
-        "code": code,
+        "code": options.code,
         "framework": spec.source.framework,
         "spaces": msgspec.to_builtins(
             {name: (entry.observation_space, entry.action_space) for name, entry in spec.policies.items()}

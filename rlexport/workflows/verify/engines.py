@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle
-from rlexport.runtime.engines.base import ENGINES, EngineOptions
 from rlexport.runtime.engines.gpus import Gpu, list_gpus
+from rlexport.runtime.engines.registry import ENGINES
 from rlexport.runtime.engines.selection import start_engine
+from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import probe_differences
 
 

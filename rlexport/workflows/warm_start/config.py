@@ -1,18 +1,16 @@
 """`warm_start_config`: the config of today's RLlib that an artifact fits."""
 
-import os
 from typing import Any
 
 from rlexport.errors import Error, brief, import_extra
+from rlexport.storage.paths import StrPath
 from rlexport.workflows.warm_start.connectors import build_connectors, connector_plan
 from rlexport.workflows.warm_start.networks import Networks, arrange, model_config
 from rlexport.workflows.warm_start.sac_critics import critic_config, initial_alpha
 from rlexport.workflows.warm_start.source import FAMILIES, SourcePolicy, read_source
 
 
-def warm_start_config(
-    artifact: str | os.PathLike[str], *, policy: str | None = None, algorithm: str | None = None
-) -> Any:
+def warm_start_config(artifact: StrPath, *, policy: str | None = None, algorithm: str | None = None) -> Any:
     """An AlgorithmConfig with the artifact's network, connectors and action scaling, for `warm_start`.
 
     All else has RLlib's defaults: an artifact records no hyperparameters.

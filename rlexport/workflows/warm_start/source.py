@@ -1,7 +1,6 @@
 """The source policy of a warm start: an artifact's layers in chains, or a refusal that names the obstacle."""
 
 import math
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,9 @@ from rlexport.errors import Error, brief, listing
 from rlexport.formats.artifact import decode_tensors, read_bundle, read_file
 from rlexport.formats.spaces import Array, Box
 from rlexport.formats.spec import TRAINING_FILE, WEIGHTS_FILE, Layer, PolicySpec, Source
-from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.local import LocalPolicy
-from rlexport.storage.paths import local_path
+from rlexport.runtime.options import EngineOptions
+from rlexport.storage.paths import StrPath, local_path
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ def unsupported(what: str) -> Error:
     )
 
 
-def read_source(artifact: str | os.PathLike[str], policy: str | None) -> SourcePolicy:
+def read_source(artifact: StrPath, policy: str | None) -> SourcePolicy:
     folder = local_path(artifact, "A warm start")
     bundle = read_bundle(folder, policy)
     spec, provenance = bundle.policy, bundle.spec.source

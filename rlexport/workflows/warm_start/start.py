@@ -1,11 +1,12 @@
 """`warm_start`: an artifact's weights and filter statistics, into a built algorithm."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from rlexport.errors import Error
+from rlexport.storage.paths import StrPath
+from rlexport.types import Algorithm
 from rlexport.workflows.warm_start.config import (
     fitting_model,
     fitting_scaling,
@@ -34,7 +35,7 @@ _NEVER_KEPT = {
 
 
 def warm_start(
-    algorithm: Any, artifact: str | os.PathLike[str], *, policy: str | None = None, module: str | None = None
+    algorithm: Algorithm, artifact: StrPath, *, policy: str | None = None, module: str | None = None
 ) -> list[str]:
     """Load an artifact's actor, critic and filter statistics into an algorithm of today's RLlib.
 

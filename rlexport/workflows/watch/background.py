@@ -6,32 +6,66 @@ There it shares no lock and no random generator with training.
 import logging
 import os
 import threading
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from rlexport.errors import Error, import_extra
 from rlexport.isolation.guest.channel import Channel, forward_logs
 from rlexport.isolation.launcher import Worker, pack
-from rlexport.workflows.watch.options import Plan, StrPath, make_plan
+from rlexport.storage.paths import StrPath
+from rlexport.types import EnvSource, Spaces
+from rlexport.workflows.evaluation.options import Agents
+from rlexport.workflows.watch.options import WatchOptions
 from rlexport.workflows.watch.watcher import open_watcher
 
 
-def watch(experiment: StrPath, output: StrPath, **options: Any) -> "Watch":
+def watch(
+    experiment: StrPath,
+    output: StrPath,
+    *,
+    env: EnvSource | None = None,
+    env_config: Mapping[str, Any] | None = None,
+    episodes: int = 10,
+    seed: int = 0,
+    max_steps: int = 100_000,
+    explore: bool = False,
+    agents: Agents | None = None,
+    envs: int | None = None,
+    workers: int = 0,
+    ray: str | None = None,
+    python: StrPath | None = None,
+    engine: str = "auto",
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: str = "float32",
+    gpu_memory: str | None = None,
+    name: str | None = None,
+    tensorboard: StrPath | None = None,
+    keep: int | None = None,
+    promote: Literal["best", "all"] = "best",
+    metric: str | None = None,
+    mode: Literal["max", "min"] = "max",
+    policy: str | None = None,
+    poll: float = 2,
+    spaces: Spaces | None = None,
+    settings: Mapping[str, Any] | None = None,
+    code: StrPath | None = None,
+    strict: bool = False,
+) -> "Watch":
     """Follow a Tune experiment in the background, and publish its best checkpoints to OUTPUT/NAME/VERSION.
 
-    It returns once the options and the environment have proved sound. The options are those of
-    `rlexport watch`, by the same names: env, env_config, episodes, seed, max_steps, explore, agents, envs,
-    workers, ray, python, engine, device, name, tensorboard, keep, promote, metric, mode, policy, poll, and for
-    converting spaces, settings, code and strict.
+    It returns once the options and the environment have proved sound. The keywords are the flags of
+    `rlexport watch`. Those for playing episodes are as for `evaluate`, and the last four as for `convert`.
     """
-    return Watch(make_plan(experiment, output, **options), wait=True)
+    return Watch(WatchOptions.gather(locals()), wait=True)
 
 
 class Watch:
     """A running watcher. Leaving its `with` block waits for the checkpoints that exist by then."""
 
-    def __init__(self, plan: Plan, *, wait: bool) -> None:
+    def __init__(self, plan: WatchOptions, *, wait: bool) -> None:
         levels = logging.root.getEffectiveLevel(), logging.getLogger("rlexport.watch").getEffectiveLevel()
         self._worker = Worker.running(pack(_serve, plan, *levels), "The watcher")
         self._published: list[Path] = []
@@ -89,7 +123,7 @@ class Watch:
             self._started.set()
 
 
-def _serve(channel: Channel, plan: Plan, log_level: int, own_level: int) -> None:
+def _serve(channel: Channel, options: WatchOptions, log_level: int, own_level: int) -> None:
     forward_logs(channel.send, log_level)
     logging.getLogger("rlexport.watch").setLevel(own_level)
     finish = threading.Event()
@@ -100,7 +134,7 @@ def _serve(channel: Channel, plan: Plan, log_level: int, own_level: int) -> None
         os._exit(0)  # The parent is gone, or has given up. The ledger is made for a sudden end.
 
     threading.Thread(target=listen, daemon=True).start()
-    with open_watcher(plan, lambda version: channel.send("published", version)) as watcher:
+    with open_watcher(options, lambda version: channel.send("published", version)) as watcher:
         channel.send("started")
         watcher.run(finish)
     channel.send("done", watcher.failures)
@@ -109,14 +143,50 @@ def _serve(channel: Channel, plan: Plan, log_level: int, own_level: int) -> None
 _log = logging.getLogger("rlexport.watch")
 
 
-def watch_callback(output: StrPath, *, timeout: float | None = 600, **options: Any) -> Any:
+def watch_callback(
+    output: StrPath,
+    *,
+    timeout: float | None = 600,
+    env: EnvSource | None = None,
+    env_config: Mapping[str, Any] | None = None,
+    episodes: int = 10,
+    seed: int = 0,
+    max_steps: int = 100_000,
+    explore: bool = False,
+    agents: Agents | None = None,
+    envs: int | None = None,
+    workers: int = 0,
+    ray: str | None = None,
+    python: StrPath | None = None,
+    engine: str = "auto",
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: str = "float32",
+    gpu_memory: str | None = None,
+    name: str | None = None,
+    tensorboard: StrPath | None = None,
+    keep: int | None = None,
+    promote: Literal["best", "all"] = "best",
+    metric: str | None = None,
+    mode: Literal["max", "min"] = "max",
+    policy: str | None = None,
+    poll: float = 2,
+    spaces: Spaces | None = None,
+    settings: Mapping[str, Any] | None = None,
+    code: StrPath | None = None,
+    strict: bool = False,
+) -> Any:
     """A `ray.tune.Callback` that runs `watch` on its experiment. It never fails or holds up a trial.
 
     After the last trial it waits for the remaining checkpoints, for at most `timeout` seconds.
     """
+    arguments = dict(locals())
+    keywords = {name: arguments[name] for name in WatchOptions.declared()}
     tune = import_extra("ray.tune", "ray", "The Tune callback")
-    output = make_plan(".", output, **options).output  # A wrong option is told now, before any training.
-    return type("WatchCallback", (_Hooks, tune.Callback), {})(output, timeout, options)
+    output = WatchOptions.gather(
+        {**arguments, "experiment": "."}
+    ).output  # A wrong option is told before training.
+    return type("WatchCallback", (_Hooks, tune.Callback), {})(output, timeout, keywords)
 
 
 class _Hooks:
@@ -138,7 +208,8 @@ class _Hooks:
             storage = trial.storage
             kind, path = storage.storage_filesystem.type_name, storage.experiment_fs_path
             experiment = path if kind == "local" else f"{kind}://{path}"
-            self._watch = Watch(make_plan(experiment, self._output, **self._options), wait=False)
+            options = WatchOptions.gather({**self._options, "experiment": experiment, "output": self._output})
+            self._watch = Watch(options, wait=False)
         except Exception as error:
             _log.error("The watcher did not start, and training goes on without it: %s", error)
 

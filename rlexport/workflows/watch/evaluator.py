@@ -10,11 +10,11 @@ from rlexport.exporter.frontends.rllib.tune.locate import RETURNS, full_name
 from rlexport.formats.artifact import Artifact, read_spec
 from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT
 from rlexport.workflows.evaluation.evaluate import run
-from rlexport.workflows.evaluation.options import Options
+from rlexport.workflows.evaluation.options import EvaluationOptions
 from rlexport.workflows.evaluation.policy_mapping import misfits, read_pair
 from rlexport.workflows.evaluation.results import Evaluation
 from rlexport.workflows.evaluation.rollout import open_vector_env
-from rlexport.workflows.watch.options import Plan, digest
+from rlexport.workflows.watch.options import WatchOptions, digest
 from rlexport.workflows.watch.state_store import StateStore
 
 # Named figures by policy. Those of all of a multi-agent environment's agents together are under TEAM.
@@ -28,15 +28,16 @@ _POLICY_RETURNS = (
 
 
 class Evaluator:
-    def __init__(self, plan: Plan, store: StateStore) -> None:
+    def __init__(self, options: WatchOptions, store: StateStore) -> None:
         """Makes the environment once, so that a wrong name is told before any checkpoint exists."""
-        self._plan, self._store, self._key = plan, store, plan.evaluation_key()
+        self._options, self._store, self._key = options, store, options.evaluation_key()
         self._env_spec: dict[str, Any] = {}
-        if options := plan.evaluation:
-            with open_vector_env(options) as vector_env:
-                self._env_spec = vector_env.env_spec(bool(options.agents))
-        own_metric = plan.metric in (None, "return", "length") or str(plan.metric).startswith("info/")
-        self.asks_tune = not (options and own_metric)
+        self._plays = options.evaluation.env is not None
+        if self._plays:
+            with open_vector_env(options.evaluation) as vector_env:
+                self._env_spec = vector_env.env_spec(bool(options.evaluation.agents))
+        own_metric = options.metric in (None, "return", "length") or str(options.metric).startswith("info/")
+        self.asks_tune = not (self._plays and own_metric)
 
     def spaces(self) -> dict[str, Any] | None:
         """The environment's, as `convert` takes them."""
@@ -45,12 +46,12 @@ class Evaluator:
 
     def metrics(self, artifact: Artifact) -> Metrics:
         """Population Based Training copies checkpoints, so they are remembered by the artifact's id."""
-        if not (options := self._plan.evaluation):
+        if not self._plays:
             return {}
         key = digest(artifact.id, self._key)
         known: Metrics | None = self._store.get("evaluation", key)
         if known is None:
-            known = self._evaluate(artifact, options)
+            known = self._evaluate(artifact, self._options.evaluation)
             self._store.put("evaluation", key, known)
         return known
 
@@ -59,7 +60,7 @@ class Evaluator:
         if self.asks_tune:
             name = self._tune_name(tune)
             return name, tune[name]
-        policy, name = self._plan.policy, self._plan.metric or "return"
+        policy, name = self._options.policy, self._options.metric or "return"
         if policy is None:
             policy = ALL_AGENTS if ALL_AGENTS in metrics or len(metrics) > 1 else next(iter(metrics))
         if policy not in metrics:
@@ -72,7 +73,7 @@ class Evaluator:
         return name, metrics[policy][name]
 
     def _tune_name(self, tune: dict[str, float]) -> str:
-        metric, policy = self._plan.metric, self._plan.policy
+        metric, policy = self._options.metric, self._options.policy
         if metric not in (None, "return"):
             return full_name(str(metric), set(tune))
         names = [f"{prefix}/{policy}" for prefix in _POLICY_RETURNS] if policy else RETURNS
@@ -82,7 +83,7 @@ class Evaluator:
             "not-found", f"Tune's result has no finite {listing(names)}. Choose a --metric, or give an --env."
         )
 
-    def _evaluate(self, artifact: Artifact, options: Options) -> Metrics:
+    def _evaluate(self, artifact: Artifact, options: EvaluationOptions) -> Metrics:
         if self._env_spec["multi_agent"]:
             result = run(artifact, options)
             return {

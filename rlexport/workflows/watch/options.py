@@ -7,40 +7,42 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rlexport.errors import Error, brief
-from rlexport.isolation.guest.envs.making import registered_creator
-from rlexport.runtime.engines.base import EngineOptions
-from rlexport.storage.paths import local_path
-from rlexport.workflows.evaluation.options import EPISODES, MAX_STEPS, Agents, Options, require_count
-
-POLL_SECONDS = 2.0
+from rlexport.options import Options, option
+from rlexport.storage.paths import StrPath, local_path
+from rlexport.workflows.evaluation.options import EvaluationOptions
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class WatchOptions(Options):
+    """Once made, its paths are absolute."""
+
     experiment: Path
     output: Path
-    name: str | None = None
-    evaluation: Options | None = None
-    conversion: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keywords of `convert`.
-    tensorboard: Path | None = None
-    keep: int | None = None
-    promote: str = "best"
-    metric: str | None = None
-    mode: str = "max"
-    policy: str | None = None
-    poll: float = POLL_SECONDS
+    name: str | None = option(None, "The model's name. By default, the experiment's.", "NAME")
+    tensorboard: Path | None = option(None, "Write a TensorBoard run for each trial and policy.", "DIR")
+    keep: int | None = option(
+        None, "Remove all but the newest N of the versions that it published.", "N", low=1, high=10**9
+    )
+    promote: Literal["best", "all"] = option("best", "Publish only an improvement, or every checkpoint.")
+    metric: str | None = option(
+        None, "What must improve: return (the default), length, info/FIELD or a Tune metric.", "NAME"
+    )
+    mode: Literal["max", "min"] = option("max", "Whether larger or smaller is better.")
+    policy: str | None = option(None, "The policy whose metric decides.", "ID")
+    poll: float = option(2, "How often to look for new checkpoints.", "SECONDS")
+    spaces: Any = option(None, "As for convert. By default, those of --env.", "FILE")
+    settings: Mapping[str, Any] | None = option(
+        None, "As for convert.", "KEY=VALUE", flag="--set", repeatable=True
+    )
+    code: StrPath | None = option(None, "As for convert.", "FILE[:NAME]")
+    strict: bool = option(False, "As for convert.")
+    evaluation: EvaluationOptions = EvaluationOptions()
 
     def __post_init__(self) -> None:
-        for option, choices in (("promote", ("best", "all")), ("mode", ("max", "min"))):
-            if (value := getattr(self, option)) not in choices:
-                raise Error(
-                    "bad-argument", f"{option} is {' or '.join(map(repr, choices))}, not {brief(value)}."
-                )
-        if self.keep is not None:
-            require_count("keep", self.keep, 1, 10**9)
+        super().__post_init__()
         if not (isinstance(self.poll, int | float) and 0 < self.poll <= 86_400):
             raise Error(
                 "bad-argument", f"poll must be above 0 and up to 86,400 seconds, not {brief(self.poll)}."
@@ -49,6 +51,21 @@ class Plan:
             raise Error(
                 "bad-argument", f"The name {brief(self.name)} can't be a folder's. Try {_plain(self.name)!r}."
             )
+        self.set(
+            experiment=_absolute(self.experiment),
+            output=_absolute(self.output),
+            tensorboard=None if self.tensorboard is None else _absolute(self.tensorboard),
+        )
+
+    @property
+    def conversion(self) -> dict[str, Any]:
+        """The keywords for `convert`."""
+        agents = self.evaluation.agents if isinstance(self.evaluation.agents, Mapping) else {}
+        keywords = {name: getattr(self, name) for name in ("spaces", "settings", "code", "strict")}
+        keywords["agents"] = {agent: policy for agent, policy in agents.items() if "*" not in str(agent)}
+        if self.code is not None:  # The model's code and the environment come from one training set-up.
+            keywords["python"] = self.evaluation.python
+        return keywords
 
     @property
     def model(self) -> Path:
@@ -62,10 +79,12 @@ class Plan:
 
     def evaluation_key(self) -> str:
         """Scores under one key can be compared. How the work is spread is no part of it."""
-        if not (options := self.evaluation):
+        options = self.evaluation
+        if options.env is None:
             return ""
         played = options.episodes, options.seed, options.max_steps, options.explore, options.envs
-        return digest(options.env, options.env_config, options.agents, played)
+        reduced = [] if options.engine.precision == "float32" else [options.engine.precision]
+        return digest(options.env, options.env_config, options.agents, played, *reduced)
 
     def key(self) -> str:
         """What has been done under one key need not be done again."""
@@ -90,87 +109,5 @@ def _plain(name: str) -> str:
     return re.sub(r"[^\w.=-]+", "_", str(name)).strip(".")[:120] or "model"
 
 
-StrPath = str | os.PathLike[str]
-
-
-def make_plan(
-    experiment: StrPath,
-    output: StrPath,
-    *,
-    env: Any = None,
-    env_config: Mapping[str, Any] | None = None,
-    episodes: int = EPISODES,
-    seed: int = 0,
-    max_steps: int = MAX_STEPS,
-    explore: bool = False,
-    agents: Agents | None = None,
-    envs: int | None = None,
-    workers: int = 0,
-    ray: str | None = None,
-    python: StrPath | None = None,
-    engine: str = "auto",
-    device: str = "cpu",
-    name: str | None = None,
-    tensorboard: StrPath | None = None,
-    keep: int | None = None,
-    promote: str = "best",
-    metric: str | None = None,
-    mode: str = "max",
-    policy: str | None = None,
-    poll: float = POLL_SECONDS,
-    spaces: Any = None,
-    settings: Mapping[str, Any] | None = None,
-    code: StrPath | None = None,
-    strict: bool = False,
-) -> Plan:
-    evaluation = None
-    if env is not None:
-        evaluation = Options(
-            env if python else registered_creator(env),
-            env_config,
-            episodes=episodes,
-            seed=seed,
-            max_steps=max_steps,
-            explore=explore,
-            agents=agents,
-            envs=envs,
-            workers=workers,
-            ray=ray,
-            python=python,
-            engine=EngineOptions(engine, device),
-        )
-    elif (
-        env_config
-        or explore
-        or envs
-        or workers
-        or ray
-        or (episodes, seed, max_steps) != (EPISODES, 0, MAX_STEPS)
-    ):
-        raise Error("bad-argument", "The options for playing episodes need an environment: give --env.")
-    exact = (
-        {agent: to for agent, to in agents.items() if "*" not in str(agent)}
-        if isinstance(agents, Mapping)
-        else {}
-    )
-    conversion = {"spaces": spaces, "settings": settings, "agents": exact, "code": code, "strict": strict}
-    if code is not None:
-        conversion["python"] = python  # The model's code and the environment come from one training set-up.
-    return Plan(
-        _local(experiment),
-        _local(output),
-        name=name,
-        evaluation=evaluation,
-        conversion=conversion,
-        tensorboard=None if tensorboard is None else _local(tensorboard),
-        keep=keep,
-        promote=promote,
-        metric=metric,
-        mode=mode,
-        policy=policy,
-        poll=poll,
-    )
-
-
-def _local(path: StrPath) -> Path:
+def _absolute(path: StrPath) -> Path:
     return Path(os.path.abspath(local_path(path, "Watching")))

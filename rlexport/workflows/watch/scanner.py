@@ -15,7 +15,7 @@ from rlexport.exporter.frontends.rllib.tune.scanning import rank, stamp
 from rlexport.exporter.frontends.rllib.tune.scores import iteration_and_metrics
 from rlexport.formats.artifact import Artifact
 from rlexport.workflows.watch.evaluator import Evaluator
-from rlexport.workflows.watch.options import Plan, digest
+from rlexport.workflows.watch.options import WatchOptions, digest
 from rlexport.workflows.watch.state_store import StateStore
 
 # After a failure, which may be a full disk or a flaky simulator. A restart tries again too.
@@ -45,19 +45,19 @@ class Candidate:
 
 class Scanner:
     def __init__(
-        self, plan: Plan, store: StateStore, evaluator: Evaluator, warn: Callable[[str], None]
+        self, options: WatchOptions, store: StateStore, evaluator: Evaluator, warn: Callable[[str], None]
     ) -> None:
-        self._plan, self._store, self._evaluator, self._warn = plan, store, evaluator, warn
-        self._key, self._done, self._count = plan.key(), set(store.every("checkpoint")), itertools.count()
+        self._options, self._store, self._evaluator, self._warn = options, store, evaluator, warn
+        self._key, self._done, self._count = options.key(), set(store.every("checkpoint")), itertools.count()
         self._retries: dict[str, tuple[int, float]] = {}
-        self.scratch = plan.workspace / "scratch"
+        self.scratch = options.workspace / "scratch"
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(exist_ok=True)
 
     def unseen(self) -> list[CheckpointRef]:
         """Oldest first within a trial, and the trials interleaved by the time of writing."""
         references, latest = [], dict[str, int]()
-        for found in list_checkpoints(self._plan.experiment):
+        for found in list_checkpoints(self._options.experiment):
             reference = self._reference(found)
             if (
                 reference.key not in self._done
@@ -98,17 +98,17 @@ class Scanner:
         return CheckpointRef(found, key, max((file[2] for file in files), default=0))
 
     def _convert(self, checkpoint: Path, target: Path) -> Artifact:
-        options = self._plan.conversion
+        keywords = self._options.conversion
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
             warnings.showwarning = lambda message, *_, **__: self._warn(str(message))
             try:
-                return convert(checkpoint, target, **options)
+                return convert(checkpoint, target, **keywords)
             except Error as error:
                 if (
                     error.code != "needs-spaces"
-                    or options.get("spaces")
+                    or keywords.get("spaces")
                     or not (spaces := self._evaluator.spaces())
                 ):
                     raise
-                return convert(checkpoint, target, **{**options, "spaces": spaces})
+                return convert(checkpoint, target, **{**keywords, "spaces": spaces})

@@ -12,7 +12,7 @@ from pathlib import Path
 from rlexport.errors import Error
 from rlexport.formats.artifact import Artifact
 from rlexport.workflows.watch.evaluator import ALL_AGENTS, Evaluator, Metrics
-from rlexport.workflows.watch.options import Plan, digest
+from rlexport.workflows.watch.options import WatchOptions, digest
 from rlexport.workflows.watch.scanner import Candidate, CheckpointRef, Scanner
 from rlexport.workflows.watch.state_store import StateStore
 from rlexport.workflows.watch.tensorboard import TensorBoardWriter
@@ -23,18 +23,20 @@ _MOST_WAITING = 32  # Converted and not yet judged. It bounds the disk that a ba
 
 
 @contextmanager
-def open_watcher(plan: Plan, on_publish: Callable[[Path], None] = lambda _: None) -> Iterator["Watcher"]:
-    with closing(StateStore(plan.workspace / "ledger.sqlite")) as store:
-        yield Watcher(plan, store, on_publish)
+def open_watcher(
+    options: WatchOptions, on_publish: Callable[[Path], None] = lambda _: None
+) -> Iterator["Watcher"]:
+    with closing(StateStore(options.workspace / "ledger.sqlite")) as store:
+        yield Watcher(options, store, on_publish)
 
 
 class Watcher:
-    def __init__(self, plan: Plan, store: StateStore, on_publish: Callable[[Path], None]) -> None:
-        self._plan, self._store, self._on_publish = plan, store, on_publish
-        self._versions, self._evaluator = Versions(plan.model, store), Evaluator(plan, store)
-        self._tensorboard = TensorBoardWriter(plan.tensorboard) if plan.tensorboard else None
-        self._scanner = Scanner(plan, store, self._evaluator, self._warn_once)
-        self._needs_result = self._evaluator.asks_tune and plan.promote == "best"
+    def __init__(self, options: WatchOptions, store: StateStore, on_publish: Callable[[Path], None]) -> None:
+        self._options, self._store, self._on_publish = options, store, on_publish
+        self._versions, self._evaluator = Versions(options.model, store), Evaluator(options, store)
+        self._tensorboard = TensorBoardWriter(options.tensorboard) if options.tensorboard else None
+        self._scanner = Scanner(options, store, self._evaluator, self._warn_once)
+        self._needs_result = self._evaluator.asks_tune and options.promote == "best"
         self._waiting: dict[str, Candidate] = {}
         self._warned: set[str] = set()
         self.failures: dict[str, Error] = {}  # By checkpoint, until it succeeds.
@@ -49,7 +51,7 @@ class Watcher:
                 last, started = finish.is_set(), time.monotonic()
                 unseen = deque(self._unseen(last))
                 # Looking at a very large experiment takes a fifth of the time at most.
-                next_look = time.monotonic() + max(self._plan.poll, 4 * (time.monotonic() - started))
+                next_look = time.monotonic() + max(self._options.poll, 4 * (time.monotonic() - started))
             while unseen and len(self._waiting) < _MOST_WAITING:
                 self._take(unseen.popleft(), last)
             if self._waiting:
@@ -58,8 +60,8 @@ class Watcher:
                 finish.wait(next_look - time.monotonic())
 
     def _unseen(self, last: bool) -> list[CheckpointRef]:
-        if not self._plan.experiment.exists():
-            self._warn_once(f"{self._plan.experiment} does not exist{'' if last else ' yet'}.")
+        if not self._options.experiment.exists():
+            self._warn_once(f"{self._options.experiment} does not exist{'' if last else ' yet'}.")
             return []
         try:
             return [reference for reference in self._scanner.unseen() if reference.key not in self._waiting]
@@ -84,9 +86,9 @@ class Watcher:
             try:
                 score = self._evaluator.score(metrics, candidate.tune)
             except Error as error:
-                if self._plan.promote == "best":
+                if self._options.promote == "best":
                     raise
-                if self._plan.metric:
+                if self._options.metric:
                     self._warn_once(str(error))
             finally:
                 self._plot(candidate, metrics, score)
@@ -99,7 +101,7 @@ class Watcher:
 
     def _refusal(self, candidate: Candidate, score: tuple[str, float] | None) -> str | None:
         """An improvement is one on the newest version, as the present settings score that."""
-        if self._plan.promote == "all" or score is None:
+        if self._options.promote == "all" or score is None:
             return "published before" if self._versions.has_had(candidate.artifact) else None
         if not (newest := self._versions.newest()):
             return None
@@ -115,7 +117,7 @@ class Watcher:
                 raise
             self._warn_once(f"{newest} has no {score[0]} to compare with, so any checkpoint improves on it.")
             return None
-        better = score[1] > bar if self._plan.mode == "max" else score[1] < bar
+        better = score[1] > bar if self._options.mode == "max" else score[1] < bar
         return None if better else f"no better than version {newest.name} with {bar:.6g}"
 
     def _publish(self, candidate: Candidate) -> str:
@@ -126,15 +128,15 @@ class Watcher:
 
     def _prune(self) -> None:
         try:
-            if self._plan.keep:
-                self._versions.prune(self._plan.keep, self._scanner.scratch)
+            if self._options.keep:
+                self._versions.prune(self._options.keep, self._scanner.scratch)
         except (Error, OSError) as error:
             self._warn_once(f"Old versions can't be removed: {error}")
 
     def _plot(self, candidate: Candidate, metrics: Metrics, score: tuple[str, float] | None) -> None:
         trial = candidate.reference.found.trial
         if score and self._evaluator.asks_tune:
-            whose = self._plan.policy or ALL_AGENTS
+            whose = self._options.policy or ALL_AGENTS
             metrics = {**metrics, whose: {**metrics.get(whose, {}), f"tune/{score[0]}": score[1]}}
         key = digest(trial, candidate.artifact.id, candidate.step, metrics)
         if self._tensorboard and not self._store.get("point", key):

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rlexport.formats.artifact import decode_tensors
-from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.engines.selection import open_engine
+from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import row_differences
 
 LSTM, ATARI = "2.61.0-ppo-torch-lstm-prev-action-reward", "2.61.0-ppo-torch-old-stack-atari"

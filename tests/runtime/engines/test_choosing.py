@@ -265,8 +265,8 @@ def test_auto_moves_on_from_an_engine_that_lacks_a_kernel(cartpole, caplog):
     import onnx
 
     from rlexport.formats.artifact import read_bundle
-    from rlexport.runtime.engines.base import EngineOptions
     from rlexport.runtime.engines.selection import open_engine
+    from rlexport.runtime.options import EngineOptions
 
     bundle = read_bundle(cartpole.path, None)
     model = onnx.load_model_from_string(bundle.graphs["act"])

@@ -13,8 +13,8 @@ import pytest
 import rlexport
 from rlexport.formats.artifact import read_bundle
 from rlexport.runtime.doctor import working_pairs
-from rlexport.runtime.engines.base import EngineOptions
 from rlexport.runtime.engines.selection import open_engine
+from rlexport.runtime.options import EngineOptions
 from tests.cases import CARTPOLE, CASES, Case, all_cases
 from tests.runtime.engines.batches import ATARI, KINDS, LSTM, assert_like_onnxruntime, distinct_rows
 

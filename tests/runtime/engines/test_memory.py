@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import rlexport
-from rlexport.runtime.engines.memory import read_cap, run_splitting
+from rlexport.runtime.engines.memory import run_splitting
+from rlexport.runtime.options import read_cap
 
 pytestmark = pytest.mark.gpu
 

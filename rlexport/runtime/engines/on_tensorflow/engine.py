@@ -12,10 +12,11 @@ from rlexport.formats.artifact import Bundle
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import GraphName
 from rlexport.runtime.cpus import usable_cpus
-from rlexport.runtime.engines.base import Engine, EngineOptions
+from rlexport.runtime.engines.base import Engine
 from rlexport.runtime.engines.gpus import Gpu, install_advice
 from rlexport.runtime.engines.memory import run_splitting
 from rlexport.runtime.engines.on_tensorflow.graph import eagerly, run_traced, trace
+from rlexport.runtime.options import EngineOptions
 
 
 class TensorFlowEngine(Engine):

@@ -15,7 +15,7 @@ from rlexport.formats.artifact import Bundle, decode_tensors
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import PROBES_FILE, GraphName
 from rlexport.runtime.cpus import usable_cpus
-from rlexport.runtime.engines.base import Engine, EngineOptions, RowCall
+from rlexport.runtime.engines.base import Engine, RowCall
 from rlexport.runtime.engines.gpus import Gpu
 from rlexport.runtime.engines.memory import run_splitting
 from rlexport.runtime.engines.on_torch import cuda
@@ -24,6 +24,7 @@ from rlexport.runtime.engines.on_torch.graph import Key, TorchGraph
 from rlexport.runtime.engines.on_torch.operators import OPERATORS
 from rlexport.runtime.engines.on_torch.staging import Bucket, Capture, run_chunked, run_once
 from rlexport.runtime.engines.program import inferred_shapes, read_program
+from rlexport.runtime.options import EngineOptions
 
 BUCKET_SIZES = (1, 4, 16, 64, 256, 1024, 4096)
 # How many numbers a bucket's run may compute. Past that, launching kernels is a small part of the time, so

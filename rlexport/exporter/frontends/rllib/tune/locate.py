@@ -53,8 +53,6 @@ def list_checkpoints(path: Path) -> list[CheckpointInfo]:
 
 def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
     """The latest checkpoint of the only trial, or the best of all by a metric."""
-    if mode not in ("max", "min"):
-        raise Error("bad-argument", f"The mode must be 'max' or 'min', not {brief(mode)}.")
     with wrap_errors(path):
         root, trials = _search(path)
         if not trials:

@@ -1,6 +1,5 @@
 """What the trial's folder adds to a checkpoint that does not describe itself."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -16,6 +15,7 @@ from rlexport.exporter.frontends.rllib.tune.experiments import trial_entry
 from rlexport.exporter.frontends.rllib.tune.results import results_of
 from rlexport.exporter.safe_load.stubs import Stub
 from rlexport.storage import fetching
+from rlexport.storage.paths import StrPath
 
 TRIAL_FILES = ("result.json", "params.json", "params.pkl")
 # A repository may have a params.json of its own. RLlib's has at least one of these.
@@ -160,5 +160,5 @@ def _algorithm_names(trial: Path) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def fetched(source: str | os.PathLike[str]) -> AbstractContextManager[Path]:
+def fetched(source: StrPath) -> AbstractContextManager[Path]:
     return fetching.fetched(source, beside=("{}.tune_metadata", ".tune_metadata", *TRIAL_FILES))

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+import rlexport
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
 from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints, locate
@@ -63,7 +64,7 @@ def test_a_wrong_metric_or_mode_is_told_what_would_do(grid_best):
     with pytest.raises(Error, match=f"'episode_reward_mean'. Try '{RETURN}'"):
         locate(grid_best.parent, best="episode_reward_mean")
     with pytest.raises(Error, match="'max' or 'min'"):
-        locate(grid_best.parent, best=RETURN, mode="most")
+        rlexport.convert(grid_best.parent, best=RETURN, mode="most")
 
 
 def test_a_cloned_checkpoint_has_its_donors_score(pbt_best):

@@ -1,0 +1,83 @@
+"""The options of everything that runs a policy."""
+
+import re
+from dataclasses import dataclass
+
+from rlexport.errors import Error, brief
+from rlexport.options import Options, option, require_choice
+from rlexport.runtime.engines.registry import ENGINES
+
+_UNITS = {
+    "mb": 10**6,
+    "gb": 10**9,
+    "m": 2**20,
+    "g": 2**30,
+    "mi": 2**20,
+    "gi": 2**30,
+    "mib": 2**20,
+    "gib": 2**30,
+}
+PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class EngineOptions(Options):
+    engine: str = option("auto", f"auto, or one of {', '.join(ENGINES)}.", "NAME", has_variable=True)
+    device: str = option(
+        "cpu",
+        "auto, cpu, cuda or cuda:N. auto takes a GPU that works, else the CPU; cuda never falls back.",
+        "DEVICE",
+        has_variable=True,
+    )
+    threads: int | None = option(
+        None,
+        "CPU threads for one batch. By default it goes by the usable cores.",
+        "N",
+        has_variable=True,
+        low=1,
+        high=1024,
+    )
+    precision: str = option(
+        "float32",
+        "float32, or with the torch engine tf32, float16 or bfloat16, which change the answers a little.",
+        "NAME",
+        has_variable=True,
+    )
+    gpu_memory: str | None = option(
+        None,
+        "A cap on the GPU memory that this process takes, such as 2GiB, 500MB or 25%.",
+        "SIZE",
+        has_variable=True,
+    )
+    worker: int = 0  # Which of several processes this is, so that they spread over the GPUs.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("engine", self.engine, ("auto", *ENGINES))
+        require_choice("precision", self.precision, PRECISIONS)
+        if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
+            raise Error(
+                "bad-argument",
+                f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N' for GPU N, not {brief(self.device)}.",
+            )
+        if self.precision != "float32" and self.engine not in ("auto", "torch"):
+            raise Error(
+                "bad-argument",
+                f"Only the torch engine offers {self.precision}; {self.engine} runs in float32.",
+            )
+        if self.gpu_memory is not None:
+            read_cap(self.gpu_memory, total=1)
+
+
+def read_cap(text: str, total: int) -> int:
+    """The bytes that a size such as 2GiB or 25% allows, on a GPU with `total` bytes."""
+    found = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*(%|[a-z]+)\s*", str(text).lower())
+    number, unit = (float(found[1]), found[2]) if found else (0, "")
+    if unit == "%" and 0 < number <= 100:
+        return int(total * number / 100)
+    if unit in _UNITS and number > 0:
+        return min(total, int(number * _UNITS[unit]))
+    raise Error(
+        "bad-argument",
+        f"gpu_memory must be a size or a share of the GPU, such as 2GiB, 500MB or 25%, not {brief(text)}.",
+    )
