@@ -10,7 +10,7 @@ import torch
 
 import rlexport
 from benchmarks import models
-from rlexport.runtime.timing import sample_batch, step_call, time_calls
+from rlexport.runtime.timing import step_call, time_calls, timed_batch
 
 TARGETS = {1: 12, 1024: 3}  # The least ratio, by batch size.
 
@@ -66,7 +66,7 @@ def main():
             policy = rlexport.load(models.artifact(name, folder), threads=options.threads)
         module = models.rllib_module(name)
         for rows in options.batches:
-            calls = rllib_call(module, *sample_batch(policy, rows)), step_call(policy, rows)
+            calls = rllib_call(module, *timed_batch(policy, rows)), step_call(policy, rows)
             theirs, ours = compare(*calls, options.rounds, clock)
             verdict = f"{TARGETS[rows]}, {'met' if theirs / ours >= TARGETS[rows] else 'missed'}"
             figures = f"{theirs * 1e6:,.0f} | {ours * 1e6:,.0f} | {theirs / ours:.1f}"

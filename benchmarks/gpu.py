@@ -11,7 +11,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import rlexport
@@ -19,7 +18,7 @@ from benchmarks import networks
 from rlexport.runtime.engines.gpus import find_gpu
 from rlexport.runtime.engines.on_torch.cuda import tf32
 from rlexport.runtime.probes import TOLERANCE, row_differences
-from rlexport.runtime.timing import sample_batch, step_call, time_calls
+from rlexport.runtime.timing import step_call, time_calls, timed_batch
 
 SIZES = (1, 4, 16, 64, 256, 1024, 4096)
 TARGETS = {1: 3, 4096: 1}  # The least ratio to eager torch, by batch size.
@@ -41,8 +40,7 @@ def eager_call(network, observations, device):
 
 def first_logits(policy, observations):
     runner = policy._runner
-    state = [np.repeat(part[None], len(observations), axis=0) for part in runner.initial_state.arrays]
-    return runner.run_batch([observations, *state], False, False).dist_inputs
+    return runner.run(runner.prepare(observations)).dist_inputs
 
 
 def median_microseconds(calls, seconds):
@@ -60,7 +58,7 @@ def measure(name, folder, options):
     ours = rlexport.load(folder / name, engine="torch", device=options.device, precision=options.precision)
     on_cpu = rlexport.load(folder / name)
     for size in options.sizes:
-        (observations,) = sample_batch(ours, size)
+        (observations,) = timed_batch(ours, size)
         eager, logits = eager_call(network, observations, options.device), first_logits(ours, observations)
         references = first_logits(on_cpu, observations), eager()[1].cpu().numpy()
         engine, plain = median_microseconds([step_call(ours, size), eager], options.seconds)

@@ -9,8 +9,9 @@ from torch import nn
 
 from rlexport.exporter.graph import layers, recurrent
 from rlexport.exporter.graph.distributions import ActionDistribution
-from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR, observation_input
+from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR
 from rlexport.exporter.graph.nodes import flatten
+from rlexport.exporter.graph.transforms import observation_input
 from rlexport.exporter.graph.writing import seal, write_graphs
 from rlexport.formats.spaces import Box, Discrete
 from rlexport.formats.spec import Source

@@ -3,9 +3,10 @@
 import numpy as np
 
 from rlexport.exporter.graph.distributions import ActionDistribution
-from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR, observation_input
+from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR
 from rlexport.exporter.graph.layers import dense, encode_leaf
 from rlexport.exporter.graph.nodes import concat
+from rlexport.exporter.graph.transforms import observation_input
 from rlexport.exporter.graph.writing import seal, write_graphs
 from rlexport.formats.spaces import leaves
 from rlexport.formats.spec import Source

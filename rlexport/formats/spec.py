@@ -22,7 +22,7 @@ TRAINING_FILE = "training.safetensors"
 GraphName = Literal["act", "explore", "value"]
 Scaling = Literal["none", "clip", "unsquash", "clip-then-unsquash", "unsquash-then-clip"]
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
-_DESCRIPTIVE = ("layers", "assumptions", "deviations")
+_DESCRIPTIVE = ("layers", "constants", "assumptions", "deviations")
 _FOLDER = "[a-z0-9_][a-z0-9_-]*"
 
 
@@ -80,6 +80,8 @@ class PolicySpec(_Part, frozen=True):
     env_wrappers: tuple[Wrapper, ...] = ()
     assumptions: tuple[Assumption, ...] = ()
     deviations: tuple[str, ...] = ()
+    # Settings that lie inside the graphs, for warm starts: filter_clip, log_std_clip, dueling_centres_actions.
+    constants: dict[str, float] | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if "act" not in self.graphs:

@@ -137,10 +137,10 @@ class ObservationReader:
         parts = _split(self._space, observation, ())
         return [reader.read(part) for reader, part in zip(self._readers, parts, strict=True)]
 
-    def read_batch(self, observations: Any) -> list[Array]:
-        """Takes a sequence of observations, or a vector environment's dict or tuple of batches.
+    def read_batch(self, observations: Any, labels: Sequence[int] | None = None) -> list[Array]:
+        """Check a sequence of observations, or a vector environment's dict or tuple of batches.
 
-        Empty for no rows.
+        The result is empty for no rows. `labels` are the rows' numbers in a message.
         """
         if self._holds_batches(observations):
             parts = _split(self._space, observations, ())
@@ -157,7 +157,7 @@ class ObservationReader:
             try:
                 read.append(self.read(observation))
             except Error as error:
-                raise Error(error.code, f"In row {index} of the batch, {error}") from None
+                raise in_row(labels[index] if labels else index, error) from None
         return [np.array(column) for column in zip(*read, strict=True)]
 
     def _holds_batches(self, observations: Any) -> bool:
@@ -172,6 +172,10 @@ class ObservationReader:
             isinstance(part, np.ndarray) and part.ndim == len(leaf.shape) + 1
             for part, (_, leaf) in zip(parts, leaves(self._space), strict=True)
         )
+
+
+def in_row(row: int, error: Error) -> Error:
+    return Error(error.code, f"In row {row} of the batch: {error}")
 
 
 def _count(batch: Any) -> int:

@@ -8,10 +8,9 @@ from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import WEIGHTS_FILE
-from rlexport.formats.state import State
 from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.policy import Decision, Episode, Policy
-from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
+from rlexport.runtime.runner import Runner, StepResult, overflow_error, overflowed_rows
 from rlexport.storage.paths import StrPath, as_url
 from rlexport.types import Action, Observation
 
@@ -82,48 +81,42 @@ class LocalPolicy(Policy):
         return _decision(self._runner, self._run_one(obs, explore, seed, True), 0)
 
     def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Action]:
-        outputs = self._run_many(observations, explore, seed, False)
-        return self._runner.actions(outputs) if outputs else []
+        result = self._run_many(observations, explore, seed, False)
+        return self._runner.actions(result) if result else []
 
     def decide_batch(
         self, observations: Any, *, explore: bool = False, seed: int | None = None
     ) -> list[Decision]:
-        outputs = self._run_many(observations, explore, seed, True)
+        result = self._run_many(observations, explore, seed, True)
         return (
-            [_decision(self._runner, outputs, row) for row in range(len(outputs.dist_inputs))]
-            if outputs
-            else []
+            [_decision(self._runner, result, row) for row in range(len(result.dist_inputs))] if result else []
         )
 
     def episode(self, *, explore: bool = False, seed: int | None = None) -> Episode:
         self._runner.check_exploration(explore, seed)
         return LocalEpisode(self, explore, seed)
 
-    def _run_one(self, obs: Observation, explore: bool, seed: int | None, value: bool) -> Outputs:
+    def _run_one(self, obs: Observation, explore: bool, seed: int | None, value: bool) -> StepResult:
         runner = self._runner
         if self._stateful or explore is not False or seed is not None:
             self._require_stateless()
             runner.check_exploration(explore, seed)
-        outputs = runner.run_row(
-            runner.step_inputs(obs, runner.initial_state, None, explore, seed), explore, value
-        )
-        if overflowed_rows(outputs):
+        result = runner.run_row(obs, runner.initial_state, None, explore, seed, value)
+        if overflowed_rows(result):
             raise overflow_error()
-        return outputs
+        return result
 
-    def _run_many(self, observations: Any, explore: bool, seed: int | None, value: bool) -> Outputs | None:
+    def _run_many(self, observations: Any, explore: bool, seed: int | None, value: bool) -> StepResult | None:
         runner = self._runner
         self._require_stateless()
         runner.check_exploration(explore, seed)
-        inputs = runner.observations.read_batch(observations)
-        if not inputs or not len(inputs[0]):
+        batch = runner.prepare(observations, explore=explore, seed=seed, value=value)
+        if not batch.size:
             return None
-        if explore:
-            inputs.append(runner.batch_noise(seed, len(inputs[0]), 0))
-        outputs = runner.run_batch(inputs, explore, value)
-        if rows := overflowed_rows(outputs):
+        result = runner.run(batch)
+        if rows := overflowed_rows(result):
             raise overflow_error(f"row {rows[0]} of the batch")
-        return outputs
+        return result
 
 
 class LocalEpisode(Episode):
@@ -147,17 +140,15 @@ class LocalEpisode(Episode):
         runner = self._runner
         self._state = runner.initial_state if state is None else runner.states.decode(state)
 
-    def _step(self, obs: Observation, reward: float | None, value: bool) -> Outputs:
+    def _step(self, obs: Observation, reward: float | None, value: bool) -> StepResult:
         runner, state = self._runner, self._state
-        outputs = runner.run_row(
-            runner.step_inputs(obs, state, reward, self._explore, self._seed), self._explore, value
-        )
-        if overflowed_rows(outputs):
+        result = runner.run_row(obs, state, reward, self._explore, self._seed, value)
+        if overflowed_rows(result):
             raise overflow_error()
-        self._state = State(state.step + 1, [array[0].copy() for array in outputs.state])
-        return outputs
+        self._state = result.next_state(state)
+        return result
 
 
-def _decision(runner: Runner, outputs: Outputs, row: int) -> Decision:
-    value, logp = (None if column is None else column.item(row) for column in (outputs.value, outputs.logp))
-    return Decision(runner.action(outputs, row), outputs.dist_inputs[row].copy(), value, logp)
+def _decision(runner: Runner, result: StepResult, row: int) -> Decision:
+    value, logp = (None if column is None else column.item(row) for column in (result.value, result.logp))
+    return Decision(runner.action(result, row), result.dist_inputs[row].copy(), value, logp)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from rlexport.errors import Error
-from rlexport.formats.spaces import Array
-from rlexport.formats.spaces.gym import to_gym
+from rlexport.formats.spaces import Array, Space
 from rlexport.formats.spec import Spec, spec_to_json
 from rlexport.formats.summary import policy_rows, source_rows
 from rlexport.types import Action, Observation
@@ -50,6 +49,12 @@ class Episode(ABC):
     def state(self, state: str | None) -> None: ...
 
 
+def _to_gym(space: Space) -> Any:
+    from rlexport.formats.spaces.gym import to_gym  # Loading and acting do without it.
+
+    return to_gym(space)
+
+
 def _resume(policy: "Policy", explore: bool, seed: int | None, state: str | None) -> Episode:
     episode = policy.episode(explore=explore, seed=seed)
     episode.state = state
@@ -86,12 +91,12 @@ class Policy(ABC):
     @property
     def observation_space(self) -> Any:
         """As a Gymnasium space."""
-        return to_gym(self._spec.policies[self._policy_id].observation_space)
+        return _to_gym(self._spec.policies[self._policy_id].observation_space)
 
     @property
     def action_space(self) -> Any:
         """As a Gymnasium space."""
-        return to_gym(self._spec.policies[self._policy_id].action_space)
+        return _to_gym(self._spec.policies[self._policy_id].action_space)
 
     @property
     @abstractmethod

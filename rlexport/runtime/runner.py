@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,13 +15,37 @@ from rlexport.formats.spec import WEIGHTS_FILE, GraphName
 from rlexport.formats.state import State, StateCodec
 from rlexport.runtime.engines.base import RowCall
 from rlexport.runtime.engines.selection import open_engine
-from rlexport.runtime.inputs import ObservationReader, all_finite, check_exploration, read_reward
+from rlexport.runtime.inputs import ObservationReader, all_finite, check_exploration, in_row, read_reward
 from rlexport.runtime.options import EngineOptions
 
 _NO_REWARD = np.zeros((), np.float32)
 
 
-class Outputs(NamedTuple):
+class States(NamedTuple):
+    """The states of a batch of episodes. Each array has a batch axis."""
+
+    steps: Sequence[int]
+    arrays: Sequence[Array]
+
+    @classmethod
+    def stack(cls, states: Sequence[State]) -> Self:
+        columns = zip(*(state.arrays for state in states), strict=True)
+        return cls([state.step for state in states], [np.stack(column) for column in columns])
+
+
+class StepBatch(NamedTuple):
+    """The checked inputs of one step of several episodes."""
+
+    inputs: Sequence[Array]  # The observation's leaves, the state, then reward and noise where they are used.
+    explore: bool
+    value: bool  # Whether to estimate the value too.
+
+    @property
+    def size(self) -> int:
+        return len(self.inputs[0]) if self.inputs else 0
+
+
+class StepResult(NamedTuple):
     """What the graphs gave, each with a batch axis."""
 
     action_leaves: Sequence[Array]
@@ -30,9 +54,22 @@ class Outputs(NamedTuple):
     logp: Array | None
     value: Array | None
 
+    def next_state(self, before: State, row: int = 0) -> State:
+        return State(before.step + 1, [column[row].copy() for column in self.state])
+
+    def select(self, rows: slice) -> "StepResult":
+        action_leaves, dist_inputs, state, logp, value = self
+        return StepResult(
+            [column[rows] for column in action_leaves],
+            dist_inputs[rows],
+            state and [column[rows] for column in state],
+            logp if logp is None else logp[rows],
+            value if value is None else value[rows],
+        )
+
 
 class Runner:
-    """A step's inputs are one list: the observation's leaves, the state, then reward and noise where used."""
+    """One policy on an engine. `prepare` and `run` step a batch; `run_row` does both for one episode, faster."""
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         self.bundle, self.options, self.spec = bundle, options, bundle.policy
@@ -68,45 +105,96 @@ class Runner:
     def check_exploration(self, explore: object, seed: object) -> None:
         check_exploration(self.bundle.spec, self.bundle.policy_id, explore, seed)
 
-    def noise(self, seed: int | None, row: int, step: int) -> Array:
-        return uniform_noise(seed, step, range(row, row + 1), self._noise_width).reshape(-1)
+    def prepare(
+        self,
+        observations: Any,
+        states: States | None = None,
+        rewards: Sequence[Any] | Array | None = None,
+        *,
+        explore: bool = False,
+        seed: int | list[int] | None = None,
+        rows: Sequence[int] | None = None,
+        value: bool = False,
+    ) -> StepBatch:
+        """Check one step of several episodes.
 
-    def batch_noise(self, seed: int | None, rows: int, step: int) -> Array:
-        return uniform_noise(seed, step, range(rows), self._noise_width)
+        Args:
+            observations: A sequence of them, or a vector environment's dict or tuple of batches.
+            states: None begins every episode.
+            rewards: What each episode's previous action earned.
+            seed: One for all episodes, or one for each.
+            rows: Each episode's number, which messages name and its noise depends on. By default, its position.
+        """
+        inputs = self.observations.read_batch(observations, rows)
+        count = len(inputs[0]) if inputs else 0
+        if not count:
+            return StepBatch([], explore, value)
+        if states is None:
+            initial = [np.repeat(array[None], count, axis=0) for array in self.initial_state.arrays]
+            states = States([0] * count, initial)
+        inputs += states.arrays
+        if self.uses_reward:
+            inputs.append(_read_rewards(rewards, states.steps, rows or range(count)))
+        if explore and not isinstance(seed, list) and rows is None and not any(states.steps):
+            inputs.append(uniform_noise(seed, 0, range(count), self._noise_width))
+        elif explore:
+            seeds = seed if isinstance(seed, list) else [seed] * count
+            each = zip(seeds, rows or range(count), states.steps, strict=True)
+            inputs.append(np.array([self._noise(*item) for item in each]))
+        return StepBatch(inputs, explore, value)
 
-    def step_inputs(
-        self, observation: Any, state: State, reward: object, explore: bool, seed: int | None, row: int = 0
+    def prepare_one(
+        self, observation: Any, state: State, reward: object, explore: bool, seed: int | None, value: bool
+    ) -> StepBatch:
+        """Check one episode's step, as a batch that can be joined with others."""
+        inputs = self._row_inputs(observation, state, reward, explore, seed, 0)
+        return StepBatch([array[None] for array in inputs], explore, value)
+
+    def run(self, batch: StepBatch) -> StepResult:
+        return self._run(self.engine.run, *batch)
+
+    def run_row(
+        self,
+        observation: Any,
+        state: State,
+        reward: object,
+        explore: bool,
+        seed: int | None,
+        value: bool,
+        row: int = 0,
+    ) -> StepResult:
+        """Check and run one episode's step, on bound buffers. The result is valid until this thread's next one."""
+        inputs = self._row_inputs(observation, state, reward, explore, seed, row)
+        return self._run(self._call_row, inputs, explore, value)
+
+    def action(self, result: StepResult, row: int) -> Any:
+        """One row's action, as `env.step` takes it."""
+        if not self._nested_action:
+            return self._action_makers[0](result.action_leaves[0], row)
+        parts = zip(self._action_makers, result.action_leaves, strict=True)
+        return nest(self.spec.action_space, (make(column, row) for make, column in parts))
+
+    def actions(self, result: StepResult) -> list[Any]:
+        space = self.spec.action_space
+        if isinstance(space, Discrete):
+            return list(result.action_leaves[0].tolist())
+        if isinstance(space, Box) and space.shape:
+            return list(result.action_leaves[0].astype(space.dtype))
+        return [self.action(result, row) for row in range(len(result.dist_inputs))]
+
+    def _row_inputs(
+        self, observation: Any, state: State, reward: object, explore: bool, seed: int | None, row: int
     ) -> list[Array]:
-        """Check one step, and give its inputs with no batch axis."""
         inputs = self.observations.read(observation)
         inputs += state.arrays
         if self.uses_reward:
             inputs.append(read_reward(reward) if state.step else _NO_REWARD)
         if explore:
-            inputs.append(self.noise(seed, row, state.step))
+            inputs.append(self._noise(seed, row, state.step))
         return inputs
 
-    def run_row(self, inputs: Sequence[Array], explore: bool, value: bool) -> Outputs:
-        """Run one step. The outputs are valid until this thread's next step."""
-        return self._run(self._call_row, inputs, explore, value)
-
-    def run_batch(self, inputs: Sequence[Array], explore: bool, value: bool) -> Outputs:
-        return self._run(self.engine.run, inputs, explore, value)
-
-    def action(self, outputs: Outputs, row: int) -> Any:
-        """One row's action, as `env.step` takes it."""
-        if not self._nested_action:
-            return self._action_makers[0](outputs.action_leaves[0], row)
-        parts = zip(self._action_makers, outputs.action_leaves, strict=True)
-        return nest(self.spec.action_space, (make(column, row) for make, column in parts))
-
-    def actions(self, outputs: Outputs) -> list[Any]:
-        space = self.spec.action_space
-        if isinstance(space, Discrete):
-            return list(outputs.action_leaves[0].tolist())
-        if isinstance(space, Box) and space.shape:
-            return list(outputs.action_leaves[0].astype(space.dtype))
-        return [self.action(outputs, row) for row in range(len(outputs.dist_inputs))]
+    def _noise(self, seed: int | None, row: int, step: int) -> Array:
+        return uniform_noise(seed, step, range(row, row + 1), self._noise_width).reshape(-1)
 
     def _run(
         self,
@@ -114,7 +202,7 @@ class Runner:
         inputs: Sequence[Array],
         explore: bool,
         value: bool,
-    ) -> Outputs:
+    ) -> StepResult:
         graph: GraphName = "explore" if explore else "act"
         found = call(graph, [inputs[at] for at in self._positions[graph]])
         values = None
@@ -122,8 +210,8 @@ class Runner:
             values = call("value", [inputs[at] for at in self._positions["value"]])[0]
         count = len(self._action_makers)
         if explore:
-            return Outputs(found[:count], found[count], found[count + 2 :], found[count + 1], values)
-        return Outputs(found[:count], found[count], found[count + 1 :], None, values)
+            return StepResult(found[:count], found[count], found[count + 2 :], found[count + 1], values)
+        return StepResult(found[:count], found[count], found[count + 1 :], None, values)
 
     def _call_row(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
         calls: dict[str, RowCall] = self._row_calls.__dict__
@@ -132,17 +220,15 @@ class Runner:
         return calls[graph](inputs)
 
 
-def overflowed_rows(outputs: Outputs) -> list[int]:
+def overflowed_rows(result: StepResult) -> list[int]:
     """The rows whose action means nothing. An argmax over NaN would look like any other action."""
     # A sample can overflow although its distribution's inputs are finite.
-    if all_finite(outputs.dist_inputs) and (
-        outputs.logp is None or all(map(all_finite, outputs.action_leaves))
-    ):
+    if all_finite(result.dist_inputs) and (result.logp is None or all(map(all_finite, result.action_leaves))):
         return []
-    logits = outputs.dist_inputs
+    logits = result.dist_inputs
     # Minus infinity is how a model masks an action.
     bad = (np.isnan(logits) | np.isposinf(logits)).any(axis=1) | np.isneginf(logits).all(axis=1)
-    for column in outputs.action_leaves:
+    for column in result.action_leaves:
         bad |= ~np.isfinite(column).reshape(len(column), -1).all(axis=1)
     return list(np.flatnonzero(bad).tolist())
 
@@ -151,6 +237,17 @@ def overflow_error(where: str = "this observation") -> Error:
     return Error(
         "not-finite", f"The network gave NaN or infinity for {where}, so there is no action. Check its scale."
     )
+
+
+def _read_rewards(rewards: Sequence[Any] | Array | None, steps: Sequence[int], rows: Sequence[int]) -> Array:
+    column = np.zeros(len(steps), np.float32)
+    for at, step in enumerate(steps):
+        try:
+            if step:
+                column[at] = read_reward(None if rewards is None else rewards[at])
+        except Error as error:
+            raise in_row(rows[at], error) from None
+    return column
 
 
 def _action_maker(leaf: Leaf) -> Callable[[Array, int], Any]:

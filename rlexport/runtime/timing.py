@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rlexport.formats.artifact import Bundle
-from rlexport.formats.spaces import Array, leaves, nest
-from rlexport.formats.spaces.sampling import sample_leaf
+from rlexport.formats.spaces import Array, nest
+from rlexport.formats.spaces.sampling import sample_batch
 from rlexport.runtime.local import LocalPolicy
 from rlexport.runtime.options import EngineOptions
+from rlexport.runtime.runner import States
 
 
 class Timing(NamedTuple):
@@ -48,15 +49,14 @@ def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def sample_batch(policy: LocalPolicy, rows: int) -> list[Array]:
-    """The same observations on every call: one array for each leaf."""
-    random = np.random.default_rng(0)
-    return [sample_leaf(leaf, random, rows) for _, leaf in leaves(policy._runner.spec.observation_space)]
+def timed_batch(policy: LocalPolicy, rows: int) -> list[Array]:
+    """Return the observations that are timed, as one array for each leaf."""
+    return sample_batch(policy._runner.spec.observation_space, np.random.default_rng(0), rows)
 
 
 def step_call(policy: LocalPolicy, rows: int) -> Callable[[], object]:
-    """One step of as many environments."""
-    runner, columns = policy._runner, sample_batch(policy, rows)
+    """Return a function that takes one step of as many episodes."""
+    runner, columns = policy._runner, timed_batch(policy, rows)
     if rows == 1:
         obs, episode = (
             nest(runner.spec.observation_space, (column[0] for column in columns)),
@@ -67,12 +67,13 @@ def step_call(policy: LocalPolicy, rows: int) -> Callable[[], object]:
     if not policy.stateful:
         return lambda: policy.act_batch(batch)
     # `act_batch` takes no state. This is what the server runs for a batch of episodes.
-    state = [np.repeat(array[None], rows, axis=0) for array in runner.initial_state.arrays]
-    reward = [np.zeros(rows, np.float32)] * runner.uses_reward
+    states: States | None = None
+    rewards, steps = [0.0] * rows, [1] * rows
 
     def call() -> object:
-        outputs = runner.run_batch([*runner.observations.read_batch(batch), *state, *reward], False, False)
-        state[:] = outputs.state
-        return runner.actions(outputs)
+        nonlocal states
+        result = runner.run(runner.prepare(batch, states, rewards))
+        states = States(steps, result.state)
+        return runner.actions(result)
 
     return call

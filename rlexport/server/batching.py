@@ -14,18 +14,17 @@ import numpy as np
 from rlexport.errors import Error
 from rlexport.formats.spaces import Array, Box, Space, leaves, tensor_dtype
 from rlexport.formats.spaces.sampling import sample
-from rlexport.runtime.runner import Outputs, Runner, overflow_error, overflowed_rows
+from rlexport.runtime.runner import Runner, StepBatch, StepResult, overflow_error, overflowed_rows
 from rlexport.server.health import Health, failed_error
 from rlexport.server.metrics import PolicyMetrics
 
-_Result = Outputs | Exception
+_Result = StepResult | Exception
 
 
 class _Job(NamedTuple):
-    inputs: Sequence[Array]
+    batch: StepBatch
     rows: int
-    mode: tuple[bool, bool]  # Whether to explore, and whether to give the value.
-    future: "asyncio.Future[Outputs]"
+    future: "asyncio.Future[StepResult]"
 
 
 class Batcher:
@@ -40,8 +39,8 @@ class Batcher:
         self._waiting: deque[_Job] = deque()
         self._rows = 0  # Waiting or running.
 
-    def submit(self, inputs: Sequence[Array], explore: bool, value: bool) -> "asyncio.Future[Outputs]":
-        rows, loop = len(inputs[0]), asyncio.get_running_loop()
+    def submit(self, batch: StepBatch) -> "asyncio.Future[StepResult]":
+        rows, loop = len(batch.inputs[0]), asyncio.get_running_loop()
         if not self._rows:
             self._latency.measure()
             loop.call_soon(self._start, loop)
@@ -49,8 +48,8 @@ class Batcher:
             raise Error("busy", f"The queue of {self._max_queue} observations is full. Try again shortly.")
         self._rows += rows
         self._metrics.queued += rows
-        future: asyncio.Future[Outputs] = loop.create_future()
-        self._waiting.append(_Job(inputs, rows, (explore, value), future))
+        future: asyncio.Future[StepResult] = loop.create_future()
+        self._waiting.append(_Job(batch, rows, future))
         return future
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -85,27 +84,28 @@ class Batcher:
 
     def _run(self, jobs: list[_Job]) -> dict[int, _Result]:
         results: dict[int, _Result] = {}
-        for mode in {job.mode for job in jobs}:
-            alike = [job for job in jobs if job.mode == mode]
+        by_graphs: dict[tuple[bool, bool], list[_Job]] = {}
+        for job in jobs:
+            by_graphs.setdefault((job.batch.explore, job.batch.value), []).append(job)
+        for alike in by_graphs.values():
             results.update(zip(map(id, alike), self._run_alike(alike), strict=True))
         return results
 
     def _run_alike(self, jobs: list[_Job]) -> list[_Result]:
         try:
             self._health.require()
-            inputs = jobs[0].inputs
+            batch = jobs[0].batch
             if len(jobs) > 1:
-                inputs = [
-                    np.concatenate(column) for column in zip(*[job.inputs for job in jobs], strict=True)
-                ]
-            outputs = self._runner.run_batch(inputs, *jobs[0].mode)
-            overflowed = overflowed_rows(outputs)
+                columns = zip(*[job.batch.inputs for job in jobs], strict=True)
+                batch = StepBatch([np.concatenate(column) for column in columns], batch.explore, batch.value)
+            result = self._runner.run(batch)
+            overflowed = overflowed_rows(result)
         except Exception as error:
             if not isinstance(error, Error) and not self._health.check(self._runner):
                 return [failed_error() for _ in jobs]
             # Run each alone, so that only the one at fault fails.
             return [error] if len(jobs) == 1 else [self._run_alike([job])[0] for job in jobs]
-        self._metrics.count_batch(len(inputs[0]), self._bounds.count_outside(inputs))
+        self._metrics.count_batch(len(batch.inputs[0]), self._bounds.count_outside(batch.inputs))
         results: list[_Result] = []
         start = 0
         for job in jobs:
@@ -115,7 +115,7 @@ class Batcher:
                     overflow_error(f"row {bad[0]} of the batch") if job.rows > 1 else overflow_error()
                 )
             else:
-                results.append(outputs if len(jobs) == 1 else _rows_of(outputs, slice(start, stop)))
+                results.append(result if len(jobs) == 1 else result.select(slice(start, stop)))
             start = stop
         return results
 
@@ -129,17 +129,6 @@ def _gpu_thread(device: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, f"rlexport-{device}")
 
 
-def _rows_of(outputs: Outputs, rows: slice) -> Outputs:
-    action_leaves, dist_inputs, state, logp, value = outputs
-    return Outputs(
-        [column[rows] for column in action_leaves],
-        dist_inputs[rows],
-        state and [column[rows] for column in state],
-        logp if logp is None else logp[rows],
-        value if value is None else value[rows],
-    )
-
-
 # The longest that a batch may hold up the event loop, in seconds. For less, a thread costs more than it frees.
 _LOOP_BUDGET = 0.001
 # Longer than a loading thread waits for the interpreter's lock while the loop is busy.
@@ -150,8 +139,7 @@ _TIMED_ROWS = 16
 class LatencyEstimate:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        observation = sample(runner.spec.observation_space, np.random.default_rng(0))
-        self._step = runner.step_inputs(observation, runner.initial_state, None, False, None)
+        self._observation = sample(runner.spec.observation_space, np.random.default_rng(0))
         # However quick a GPU is, a batch may have to wait for a reload, another model or another process.
         self._known = runner.engine.device != "cpu" or self._seconds(1) > _SURELY_SLOW
         self.largest_inline_batch = 0  # The largest batch for the event loop.
@@ -172,11 +160,11 @@ class LatencyEstimate:
                     )
 
     def _seconds(self, rows: int) -> float:
-        inputs = [np.stack([array] * rows) for array in self._step]
+        batch = self._runner.prepare([self._observation] * rows)
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            self._runner.run_batch(inputs, False, False)
+            self._runner.run(batch)
             times.append(time.perf_counter() - start)
         return min(times)
 

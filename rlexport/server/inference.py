@@ -1,15 +1,19 @@
 """Answering a request for actions, whichever transport carried it."""
 
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import UNSET
 
 from rlexport.errors import Error, brief
+from rlexport.formats.spaces import Array
 from rlexport.formats.state import State, artifact_of
-from rlexport.runtime.runner import Outputs
-from rlexport.server.model import ServedPolicy, check_batch_size
+from rlexport.runtime.inputs import in_row
+from rlexport.runtime.runner import Runner, States, StepBatch, StepResult
+from rlexport.server.model import ServedPolicy
 from rlexport.server.repository import Repository
 
 
@@ -36,6 +40,7 @@ class ActRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 
 Reply = dict[str, Any]
+T = TypeVar("T")
 
 
 async def find_step(repository: Repository, request: ActRequest) -> tuple[ServedPolicy, State]:
@@ -54,7 +59,7 @@ async def find_step(repository: Repository, request: ActRequest) -> tuple[Served
     return policy, policy.runner.initial_state
 
 
-async def take_step(policy: ServedPolicy, state: State, request: ActRequest) -> tuple[Reply, Outputs]:
+async def take_step(policy: ServedPolicy, state: State, request: ActRequest) -> tuple[Reply, StepResult]:
     if request.observation is UNSET:
         raise Error("bad-argument", "The body needs `observation`, or `observations` for a batch.")
     if request.states is not None or request.rewards is not None:
@@ -65,18 +70,43 @@ async def take_step(policy: ServedPolicy, state: State, request: ActRequest) -> 
     seed: Any = request.seed
     if explore or seed is not None:
         runner.check_exploration(explore, seed)
-    inputs = runner.step_inputs(request.observation, state, request.reward, explore, seed)
-    outputs = await policy.run([array[None] for array in inputs], explore, "value" in include)
-    reply = {"action": runner.action(outputs, 0), "version": policy.version}
+    result = await policy.run(
+        runner.prepare_one(request.observation, state, request.reward, explore, seed, "value" in include)
+    )
+    reply = {"action": runner.action(result, 0), "version": policy.version}
     for name in include:
         if name != "state":
-            column = getattr(outputs, name)
+            column = getattr(result, name)
             reply[name] = None if column is None else column[0]
-    return reply, outputs
+    return reply, result
 
 
-def next_state(state: State, outputs: Outputs, row: int = 0) -> State:
-    return State(state.step + 1, [column[row].copy() for column in outputs.state])
+class Part(NamedTuple):
+    """The rows of a batch that one version answered."""
+
+    policy: ServedPolicy
+    rows: list[int]
+    result: StepResult
+
+
+async def step_by_version(
+    artifacts: Sequence[str | None],
+    find: Callable[[str | None], Awaitable[ServedPolicy]],
+    prepare: Callable[[Runner, list[int]], StepBatch],
+) -> tuple[list[Part], Array]:
+    """Step each row on the artifact that its episode began on, or on the requested version if it has none.
+
+    Environments that run side by side have episodes from before and after a reload. Return the parts, and for
+    each row its position among all the parts' rows.
+    """
+    groups: dict[str | None, list[int]] = {}
+    for row, artifact in enumerate(artifacts):
+        groups.setdefault(artifact, []).append(row)
+    parts = []
+    for artifact, rows in groups.items():
+        policy = await find(artifact)
+        parts.append(Part(policy, rows, await policy.run(prepare(policy.runner, rows))))
+    return parts, np.argsort([row for part in parts for row in part.rows])
 
 
 _REPLY_KEYS = {"dist_inputs": "dist_inputs", "value": "values", "logp": "logps"}
@@ -95,70 +125,88 @@ async def act_in_batch(repository: Repository, request: ActRequest) -> tuple[Ser
         if column is not None and (not isinstance(column, list | np.ndarray) or len(column) != count):
             raise Error("bad-argument", f"`{name}` must be a list of {count}, one for each observation.")
 
-    # Environments that run side by side have episodes from before and after a reload.
-    groups: dict[str | None, list[int]] = {}
-    for row, token in enumerate(request.states or [None] * count):
-        try:
-            groups.setdefault(None if token is None else artifact_of(token), []).append(row)
-        except Error as error:
-            raise _in_row(row, error) from None
-    parts = []
-    for artifact, rows in groups.items() or [(None, [])]:
-        policy = await repository.find(request.model, request.label, request.policy, artifact)
-        parts.append((policy, rows, await _act_on_rows(policy, request, rows)))
+    find = partial(repository.find, request.model, request.label, request.policy)
+    if not count:
+        policy = await find(None)
+        _check_batch_options(policy.runner, request)
+        keys = ["actions", *_included(request).values()] + ([] if request.states is None else ["states"])
+        return policy, {**{key: [] for key in keys}, "version": policy.version}
 
-    policy, _, reply = parts[0]
+    tokens, before = request.states or [None] * count, dict[int, State]()
+    artifacts = [
+        None if token is None else _in_row(row, artifact_of, token) for row, token in enumerate(tokens)
+    ]
+    parts, order = await step_by_version(artifacts, find, partial(_prepare_rows, request, before))
+    replies = [_part_reply(part, request, before) for part in parts]
+    policy, reply = parts[0].policy, replies[0]
     if len(parts) > 1:
-        order = np.argsort([row for _, rows, _ in parts for row in rows])
-        if any(other.version != policy.version for other, _, _ in parts):
-            for other, rows, part in parts:
-                part["versions"] = [other.version] * len(rows)
-        merged = {key: [item for _, _, part in parts for item in part[key]] for key in reply}
-        reply = {key: [column[at] for at in order] for key, column in merged.items()}
+        if any(part.policy.version != policy.version for part in parts):
+            for part, own in zip(parts, replies, strict=True):
+                own["versions"] = [part.policy.version] * len(part.rows)
+        joined = {key: [item for own in replies for item in own[key]] for key in reply}
+        reply = {key: [column[at] for at in order] for key, column in joined.items()}
     return policy, {**reply, "version": policy.version}
 
 
-async def _act_on_rows(policy: ServedPolicy, request: ActRequest, rows: list[int]) -> Reply:
-    runner, explore, include = policy.runner, bool(request.explore), request.include or ()
-    seed: Any = request.seed
-    runner.check_exploration(explore, seed)
+def _check_batch_options(runner: Runner, request: ActRequest) -> None:
+    runner.check_exploration(bool(request.explore), request.seed)
     if runner.stateful and request.states is None:
         raise Error(
             "bad-state",
             "This policy remembers earlier steps, so it needs `states`: for each observation, null to start "
             "an episode, or the state of its previous reply.",
         )
-    wanted = {name: key for name, key in _REPLY_KEYS.items() if name in include}
-    if not rows:
-        return {key: [] for key in ["actions", *["states"] * (request.states is not None), *wanted.values()]}
-    states, steps = [], []
-    for row in rows if request.states else ():
-        token = request.states[row] if request.states else None
-        reward = None if request.rewards is None else request.rewards[row]
-        try:
-            states.append(runner.initial_state if token is None else runner.states.decode(token))
-            steps.append(
-                runner.step_inputs(request.observations[row], states[-1], reward, explore, seed, row)
-            )
-        except Error as error:
-            raise _in_row(row, error) from None
-    if steps:
-        inputs = [np.stack(column) for column in zip(*steps, strict=True)]
-    else:
-        inputs = runner.observations.read_batch(request.observations)
-        inputs += [runner.batch_noise(seed, len(rows), 0)] if explore else []
 
-    outputs = await policy.run(inputs, explore, "value" in include)
-    reply: Reply = {"actions": runner.actions(outputs)}
+
+def _prepare_rows(
+    request: ActRequest, before: dict[int, State], runner: Runner, rows: list[int]
+) -> StepBatch:
+    """Check these rows of a request. Each one's state goes into `before`."""
+    _check_batch_options(runner, request)
+    seed: Any = request.seed
+    explore, value = bool(request.explore), "value" in _included(request)
+    if not request.states:
+        return runner.prepare(request.observations, explore=explore, seed=seed, value=value)
+    for row in rows:
+        token = request.states[row]
+        before[row] = runner.initial_state if token is None else _in_row(row, runner.states.decode, token)
+    return runner.prepare(
+        [request.observations[row] for row in rows],
+        States.stack([before[row] for row in rows]),
+        None if request.rewards is None else [request.rewards[row] for row in rows],
+        explore=explore,
+        seed=seed,
+        rows=rows,
+        value=value,
+    )
+
+
+def _part_reply(part: Part, request: ActRequest, before: dict[int, State]) -> Reply:
+    runner, result = part.policy.runner, part.result
+    reply: Reply = {"actions": runner.actions(result)}
     if request.states:
-        reply["states"] = [
-            runner.states.encode(next_state(old, outputs, at)) for at, old in enumerate(states)
-        ]
-    for name, key in wanted.items():
-        column = getattr(outputs, name)
-        reply[key] = [None] * len(rows) if column is None else column
+        after = (result.next_state(before[row], at) for at, row in enumerate(part.rows))
+        reply["states"] = list(map(runner.states.encode, after))
+    for name, key in _included(request).items():
+        column = getattr(result, name)
+        reply[key] = [None] * len(part.rows) if column is None else column
     return reply
 
 
-def _in_row(row: int, error: Error) -> Error:
-    return Error(error.code, f"In row {row} of the batch: {error}")
+def _included(request: ActRequest) -> dict[str, str]:
+    """Return the reply's key for each field of a StepResult that the request includes."""
+    return {name: key for name, key in _REPLY_KEYS.items() if name in (request.include or ())}
+
+
+def _in_row(row: int, read: Callable[[str], T], token: str) -> T:
+    try:
+        return read(token)
+    except Error as error:
+        raise in_row(row, error) from None
+
+
+def check_batch_size(rows: int, limit: int) -> None:
+    if rows > limit:
+        raise Error(
+            "too-large", f"The batch has {rows} observations, and the limit is {limit}. Send it in parts."
+        )

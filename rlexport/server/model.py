@@ -4,16 +4,15 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle, read_bundle, read_spec
-from rlexport.formats.spaces import Array, leaves
+from rlexport.formats.spaces import leaves
 from rlexport.formats.spec import Spec
-from rlexport.runtime.runner import Outputs, Runner
+from rlexport.runtime.runner import Runner, StepBatch, StepResult
 from rlexport.server import folders
 from rlexport.server.batching import Batcher
 from rlexport.server.health import Health
@@ -35,14 +34,11 @@ class ServedPolicy:
         health: Health,
     ) -> None:
         self.model, self.version, self.runner = model, version, runner
-        self._max_batch = options.max_batch
         counts = metrics.for_policy(model, runner.bundle.policy_id)
         self._batcher = Batcher(runner, options.max_queue, counts, health)
 
-    def run(self, inputs: Sequence[Array], explore: bool, value: bool) -> "asyncio.Future[Outputs]":
-        """Run one or more checked steps. The inputs have a batch axis."""
-        check_batch_size(len(inputs[0]), self._max_batch)
-        return self._batcher.submit(inputs, explore, value)
+    def run(self, batch: StepBatch) -> "asyncio.Future[StepResult]":
+        return self._batcher.submit(batch)
 
 
 class ServedVersion:
@@ -74,13 +70,6 @@ class ServedVersion:
 
     def policy(self, wanted: str | int | None) -> ServedPolicy:
         return self.policies[self.spec.choose_policy(wanted)]
-
-
-def check_batch_size(rows: int, limit: int) -> None:
-    if rows > limit:
-        raise Error(
-            "too-large", f"The batch has {rows} observations, and the limit is {limit}. Send it in parts."
-        )
 
 
 def _threads(bundle: Bundle, options: ServerOptions) -> int | None:

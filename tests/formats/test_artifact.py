@@ -121,7 +121,7 @@ def test_the_id_follows_the_documented_rule(cartpole):
         f"{hashlib.sha256((cartpole.path / name).read_bytes()).hexdigest()}  {name}\n" for name in names
     )
     entry = cartpole.spec["policies"]["default_policy"]
-    acting = {key: entry[key] for key in entry.keys() - {"layers", "assumptions", "deviations"}}
+    acting = {key: entry[key] for key in entry.keys() - {"layers", "constants", "assumptions", "deviations"}}
     content = {
         "networks": hashlib.sha256(lines.encode()).hexdigest()[:16],
         "policies": {"default_policy": acting},

@@ -11,6 +11,7 @@ import pytest
 
 import rlexport
 from rlexport.exporter.graph.distributions import ActionDistribution
+from rlexport.exporter.graph.transforms import unsquash_action
 from rlexport.formats.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from tests.built import linear_policy
 from tests.contract.kinds import SAC, observations
@@ -20,8 +21,10 @@ COUNT = 10_000
 
 @pytest.fixture
 def policy_of(tmp_path):
-    def policy_of(space, dist_inputs, *rule):
-        folder = linear_policy(tmp_path / "a", Box((1,)), space, dist_inputs, rule=ActionDistribution(*rule))
+    def policy_of(space, dist_inputs, kind="gaussian", **facts):
+        folder = linear_policy(
+            tmp_path / "a", Box((1,)), space, dist_inputs, rule=ActionDistribution(kind), **facts
+        )
         return rlexport.load(folder)
 
     return policy_of
@@ -77,7 +80,9 @@ def test_gaussian(policy_of):
 
 
 def test_a_clipped_gaussian_piles_up_at_its_bounds(policy_of):
-    actions, logps = sample(policy_of(Box((1,), low=2, high=6), [0, 0], "gaussian", "unsquash"))
+    actions, logps = sample(
+        policy_of(Box((1,), low=2, high=6), [0, 0], action_transforms={"unsquash": unsquash_action})
+    )
     actions, tail = np.ravel(actions), NormalDist().cdf(-1)
     categorical_logp((actions > 2).astype(int) + (actions == 6), np.log([tail, 1 - 2 * tail, tail]))
     # As in RLlib, it is the density of the sample before rescaling and clipping.

@@ -1,5 +1,5 @@
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import gymnasium
 import numpy as np
@@ -7,11 +7,30 @@ import pytest
 import safetensors.numpy
 
 import rlexport
-from tests.cases import CARTPOLE, Case, assert_same
+from rlexport.workflows.warm_start.source import match_constants, read_source
+from tests.cases import CARTPOLE, Case, all_cases, assert_same
 from tests.clusters import local_ray
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Ray's own.
 DEFAULTS, FILTERED = "1.7.0-ppo-tf-defaults", "2.1.0-ppo-tf-meanstd"
+
+
+def test_the_spec_records_what_format_1_leaves_in_the_graph(converted):
+    compared = set()
+    for case in filter(lambda case: case.converts_plainly, all_cases()):
+        for name in converted(case.name).spec["policies"]:
+            with suppress(rlexport.Error):  # No warm start covers it.
+                source = read_source(converted(case.name), name)
+                matched = match_constants(source.policy._runner.bundle.graphs["act"])
+                recorded = dict(source.constants)
+                if "support" not in source.weights:  # Only with atoms does the axis matter.
+                    for constants in (matched, recorded):
+                        constants.pop("dueling_centres_actions", None)
+                else:
+                    recorded.setdefault("dueling_centres_actions", 0)
+                assert recorded == pytest.approx(matched), case.name
+                compared |= recorded.keys()
+    assert compared == {"filter_clip", "log_std_clip", "dueling_centres_actions"}
 
 
 @pytest.mark.parametrize(

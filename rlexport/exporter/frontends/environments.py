@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from rlexport.errors import Error, brief, import_extra
-from rlexport.formats.spaces import Box, Discrete, Space, Tuple, box
+from rlexport.formats.spaces import Box, Discrete, SpacePair, Tuple, box
 from rlexport.formats.spaces.gym import from_gym
 
-SpacePair = tuple[Space, Space]
 _HUGE = float(np.finfo(np.float32).max)
 
 

@@ -10,9 +10,8 @@ import msgspec
 import numpy as np
 
 from rlexport.errors import Error, brief, listing
-from rlexport.exporter.frontends.environments import SpacePair
 from rlexport.exporter.safe_load.limits import MAX_NESTING
-from rlexport.formats.spaces import Space
+from rlexport.formats.spaces import Space, SpacePair
 from rlexport.formats.spaces.gym import from_gym
 from rlexport.storage.paths import local_path
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rlexport.errors import Error, brief
-from rlexport.exporter.frontends.environments import SpacePair, env_spaces, shown_env
+from rlexport.exporter.frontends.environments import env_spaces, shown_env
 from rlexport.exporter.frontends.given_spaces import read_spaces
 from rlexport.exporter.frontends.registry import Inspection
 from rlexport.exporter.frontends.rllib.shared_layers import GREEDY
@@ -18,7 +18,7 @@ from rlexport.exporter.graph.nodes import cast
 from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import observed
 from rlexport.exporter.options import ConvertOptions
-from rlexport.formats.spaces import Box, Discrete, leaves
+from rlexport.formats.spaces import Box, Discrete, SpacePair, leaves
 from rlexport.formats.spec import Layer, Source
 from rlexport.isolation.guest.tracing import nests
 from rlexport.isolation.guest.tracing.keras_audit import needs_code

@@ -1,11 +1,9 @@
-"""From a distribution's inputs to the action that the environment receives."""
+"""Action distributions: from the network's output to the policy's own action, greedy or sampled."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
-
-import numpy as np
 
 from rlexport.errors import Error
 from rlexport.exporter.graph.layers import shape_mismatch
@@ -13,7 +11,6 @@ from rlexport.exporter.graph.nodes import (
     Node,
     apply,
     argmax,
-    cast,
     clip,
     concat,
     graph_input,
@@ -21,11 +18,9 @@ from rlexport.exporter.graph.nodes import (
     reduce,
     reshape,
     split,
-    weight,
 )
 from rlexport.formats.names import tensor_name
-from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space, leaves, tensor_dtype
-from rlexport.formats.spec import Scaling
+from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space, leaves
 
 _SQUASHED_LOG_STD = (-20, 2)
 _SMALL = 1e-6
@@ -38,9 +33,7 @@ class ActionDistribution:
 
     # What a Box's inputs are. "deterministic" also makes a Discrete's inputs scores, which are never sampled.
     kind: Literal["gaussian", "squashed-gaussian", "deterministic"] = "gaussian"
-    scaling: Scaling = "none"
     squashes_mode: bool = True  # Whether a squashed Gaussian's greedy action goes through tanh too.
-    shifts_integers: bool = True  # Whether unsquashing adds an integer Box's lower bound to the choice.
     # The raw actions by output name, where the user's own code chooses them.
     traced: Mapping[str, Node] | None = None
 
@@ -60,7 +53,6 @@ class ActionDistribution:
 @dataclass(frozen=True)
 class Choice:
     raw: dict[str, Node]  # By the leaf's output name: the policy's own output, which it may remember.
-    sent: dict[str, Node]  # The same after scaling, in the space's order.
     logp: Node | None
 
 
@@ -71,12 +63,8 @@ def raw_action(path: KeyPath, leaf: Leaf) -> Node:
 
 
 def choose(dist_inputs: Node, space: Space, distribution: ActionDistribution, *, explore: bool) -> Choice:
-    named = {tensor_name("action", path): leaf for path, leaf in leaves(space)}
     if distribution.traced:
-        scaled = {
-            name: _scale(distribution.traced[name], name, leaf, distribution) for name, leaf in named.items()
-        }
-        return Choice(dict(distribution.traced), scaled, None)
+        return Choice(dict(distribution.traced), None)
     if dist_inputs.shape != (distribution.width(space),):
         raise shape_mismatch(
             "the network", f"{dist_inputs.size} outputs", f"{distribution.width(space)} (actions: {space})"
@@ -94,8 +82,7 @@ def choose(dist_inputs: Node, space: Space, distribution: ActionDistribution, *,
             action, logp = _categorical(dist_inputs[part], uniform, _categories(leaf))
         raw[name] = reshape(action, *leaf.shape)
         logps += logp
-    sent = {name: _scale(raw[name], name, leaf, distribution) for name, leaf in named.items()}
-    return Choice(raw, sent, sum(logps[1:], logps[0]) if logps else None)
+    return Choice(raw, sum(logps[1:], logps[0]) if logps else None)
 
 
 def _categories(leaf: Leaf) -> list[int]:
@@ -146,26 +133,3 @@ def _continuous(
     if squashed and (density is not None or distribution.squashes_mode):
         action = apply("Tanh", action)
     return action, [] if density is None else [reduce("ReduceSum", density)]
-
-
-def _scale(raw: Node, name: str, leaf: Leaf, distribution: ActionDistribution) -> Node:
-    if not isinstance(leaf, Box):
-        return raw
-    action = cast(raw, "float64" if leaf.dtype == "float64" or not leaf.is_float else "float32")
-    low, high = _bounds(name, leaf, action.dtype)
-    if distribution.scaling in ("clip", "clip-then-unsquash"):
-        action = clip(action, low, high)
-    if "unsquash" in distribution.scaling and leaf.is_bounded:
-        if leaf.dtype in ("float32", "float64"):
-            action = clip((action + 1) * (high - low) / 2 + low, low, high)
-        elif not leaf.is_float and distribution.shifts_integers:
-            action = action + low
-    if distribution.scaling == "unsquash-then-clip":
-        action = clip(action, low, high)
-    return cast(action, tensor_dtype(leaf))
-
-
-def _bounds(name: str, leaf: Box, dtype: str) -> tuple[Node, Node]:
-    low, high = leaf.bounds()
-    with np.errstate(over="ignore"):
-        return weight(f"{name}.low", low, dtype), weight(f"{name}.high", high, dtype)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlexport.exporter.graph.distributions import ActionDistribution
-from rlexport.exporter.graph.nodes import Node, graph_input
-from rlexport.formats.names import tensor_name
-from rlexport.formats.spaces import Array, KeyPath, Leaf, Space, tensor_dtype
+from rlexport.exporter.graph.nodes import Node
+from rlexport.exporter.graph.transforms import Transform
+from rlexport.formats.spaces import Array, Space
 from rlexport.formats.spec import Assumption, Source, Wrapper
 
 
@@ -22,6 +22,8 @@ class PolicyIR:
     env_wrappers: list[Wrapper] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
     deviations: list[str] = field(default_factory=list)
+    # In order, by the names that make up the spec's `action_scaling`.
+    action_transforms: dict[str, Transform] = field(default_factory=dict)
 
 
 @dataclass
@@ -29,7 +31,3 @@ class ArtifactIR:
     source: Source
     policies: dict[str, PolicyIR]
     path: Path | None = None  # The file or folder that was read, which is never written to.
-
-
-def observation_input(path: KeyPath, leaf: Leaf) -> Node:
-    return graph_input(tensor_name("observation", path), leaf.shape, tensor_dtype(leaf))

@@ -127,7 +127,10 @@ def standardize(x: Node, name: str, mean: Array, scale: Array, limit: float | No
         raise shape_mismatch("the observation filter", f"{mean.size} entries", x.size)
     y = cast(x, "float64") - weight(f"{name}.mean", mean.reshape(x.shape), "float64")
     y = cast(y / weight(f"{name}.scale", scale.reshape(x.shape), "float64"))
-    return finish_layer(clip(y, -limit, limit) if limit else y, name, "filter")
+    if limit:
+        y = clip(y, -limit, limit)
+        y.constants["filter_clip"] = float(limit)
+    return finish_layer(y, name, "filter")
 
 
 def encode_leaf(x: Node, leaf: Leaf) -> Node:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -12,10 +14,11 @@ from rlexport.errors import Error
 from rlexport.exporter.graph.distributions import choose
 from rlexport.exporter.graph.ir import PolicyIR
 from rlexport.exporter.graph.nodes import Node
+from rlexport.exporter.graph.transforms import send_action
 from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, leaves
-from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName, Layer, PolicySpec, Tensor
+from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName, Layer, PolicySpec, Scaling, Tensor
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,16 @@ class GraphPlan:
 def plan_graphs(policy: PolicyIR) -> dict[GraphName, GraphPlan]:
     state = _state(policy)
     next_state = {f"next_{node.name}": node.next for node in state if node.next}
+    send = partial(send_action, space=policy.action_space, transforms=policy.action_transforms.values())
     plans: dict[GraphName, GraphPlan] = {}
     greedy = choose(policy.dist_inputs, policy.action_space, policy.distribution, explore=False)
     plans["act"] = _plan(
-        policy, {**greedy.sent, "dist_inputs": policy.dist_inputs, **next_state}, greedy.raw, state
+        policy, {**send(greedy.raw), "dist_inputs": policy.dist_inputs, **next_state}, greedy.raw, state
     )
     if policy.distribution.kind != "deterministic":
         drawn = choose(policy.dist_inputs, policy.action_space, policy.distribution, explore=True)
         assert drawn.logp
-        outputs = {**drawn.sent, "dist_inputs": policy.dist_inputs, "logp": drawn.logp, **next_state}
+        outputs = {**send(drawn.raw), "dist_inputs": policy.dist_inputs, "logp": drawn.logp, **next_state}
         plans["explore"] = _plan(policy, outputs, drawn.raw, state)
     if policy.value:
         plans["value"] = _plan(policy, {"value": policy.value}, {}, [])
@@ -66,14 +70,20 @@ def policy_spec(policy: PolicyIR, plans: Mapping[GraphName, GraphPlan], folder: 
         observation_space=policy.observation_space,
         action_space=policy.action_space,
         distribution=policy.distribution.spec_name(policy.action_space),
-        action_scaling=policy.distribution.scaling,
+        action_scaling=cast(Scaling, "-then-".join(policy.action_transforms) or "none"),
         graphs={name: plan.interface for name, plan in plans.items()},
         layers=tuple(_layers(roots)),
         agents=policy.agents,
         env_wrappers=tuple(policy.env_wrappers),
         assumptions=tuple(policy.assumptions),
         deviations=tuple(policy.deviations),
+        constants=_constants(roots),
     )
+
+
+def _constants(roots: list[Node]) -> dict[str, float]:
+    found = {name: value for node in in_order(roots, {}) for name, value in node.constants.items()}
+    return {name: min(value, 3e38) for name, value in found.items()}  # JSON has no infinity.
 
 
 def _layers(roots: list[Node]) -> Iterator[Layer]:

@@ -36,6 +36,7 @@ class Node:
     value: Array | None = None
     next: "Node | None" = None
     layer: Layer | None = None
+    constants: dict[str, float] = field(default_factory=dict)  # Its settings that the spec records.
 
     @property
     def size(self) -> int:

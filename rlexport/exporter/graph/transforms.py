@@ -1,23 +1,49 @@
-"""Observations on their way to the network: graph nodes, nested as their space is."""
+"""The steps before and after the network, which all frontends share.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A transform takes features, which are graph nodes with their spaces, nested as the observation or the action is.
+It returns new ones. A frontend lists the transforms that training applied, in their order.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from rlexport.errors import Error
-from rlexport.exporter.graph.ir import observation_input
+from rlexport.exporter.graph.distributions import raw_action
 from rlexport.exporter.graph.layers import encode_leaf
-from rlexport.exporter.graph.nodes import Node
-from rlexport.formats.spaces import Box, Discrete, Leaf, Space, leaves, nest
+from rlexport.exporter.graph.nodes import (
+    Node,
+    cast,
+    clip,
+    concat,
+    flatten,
+    graph_input,
+    reshape,
+    transpose,
+    weight,
+)
+from rlexport.exporter.graph.recurrent import earlier, previous_reward, window
+from rlexport.formats.names import tensor_name
+from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, Space, leaves, nest, tensor_dtype
 
 
 @dataclass(frozen=True)
 class Feature:
     node: Node
     leaf: Leaf
+    bounds: tuple[Node, Node] | None = None  # A Box action's, as weights that its transforms share.
 
 
 Features: TypeAlias = "Feature | dict[str, Features] | tuple[Features, ...]"
+Transform: TypeAlias = Callable[[Features], Features]
+
+
+def apply_transforms(features: Features, transforms: Iterable[Transform]) -> Features:
+    for transform in transforms:
+        features = transform(features)
+    return features
 
 
 def observed(space: Space) -> Features:
@@ -57,3 +83,90 @@ def encoded(feature: Feature, *, respects_start: bool = False) -> Node:
             f"The observation {feature.leaf} is not supported: this RLlib ignores `start` when it makes it one-hot.",
         )
     return encode_leaf(feature.node, feature.leaf)
+
+
+def observation_input(path: KeyPath, leaf: Leaf) -> Node:
+    return graph_input(tensor_name("observation", path), leaf.shape, tensor_dtype(leaf))
+
+
+# Observation transforms.
+
+
+def flatten_observation(features: Features) -> Features:
+    """Join the members by sorted key, with the discrete ones one-hot."""
+    return numbers(concat(encoded(member) for member in members(features)))
+
+
+def concatenate(features: Features, dtype: str) -> Features:
+    """Join the members as they are, in the space's own order."""
+    return numbers(concat(flatten(cast(member.node, dtype)) for member in members(features, sort=False)))
+
+
+def stack_frames(image: Feature, count: int) -> Features:
+    """Join the last `count` images along their channels, which come last."""
+    height, width, channels = image.node.shape
+    frames = window(cast(image.node), "frames", count)
+    return numbers(reshape(transpose(frames, 1, 2, 0, 3), height, width, count * channels))
+
+
+def previous_actions_and_rewards(action_space: Space, actions: int, rewards: int) -> dict[str, Feature]:
+    """Return that many of each, oldest first. Before the first step, a one-hot action is all zeros."""
+    history = {}
+    if actions:
+        parts = []
+        for at, (path, leaf) in enumerate(leaves(action_space, sort=True)):
+            action = encode_leaf(
+                raw_action(path, leaf), Discrete(leaf.n) if isinstance(leaf, Discrete) else leaf
+            )
+            parts.append(flatten(earlier(action, f"previous_actions.{at}", actions)))
+        history["actions"] = numbers(concat(parts))
+    if rewards:
+        history["rewards"] = numbers(window(previous_reward(), "previous_rewards", rewards))
+    return history
+
+
+# Action transforms.
+
+
+def send_action(raw: Mapping[str, Node], space: Space, transforms: Iterable[Transform]) -> dict[str, Node]:
+    """Return what the environment receives of the policy's own output, by each leaf's name in the graph."""
+    named = {tensor_name("action", path): leaf for path, leaf in leaves(space)}
+    features = nest(space, (_action_feature(raw[name], name, leaf) for name, leaf in named.items()))
+    sent = members(apply_transforms(features, transforms), sort=False)
+    return {
+        name: cast(item.node, tensor_dtype(item.leaf)) if isinstance(item.leaf, Box) else item.node
+        for name, item in zip(named, sent, strict=True)
+    }
+
+
+def clip_action(features: Features) -> Features:
+    """Clip each Box to its bounds."""
+    return map_features(
+        features, lambda item: replace(item, node=clip(item.node, *item.bounds)) if item.bounds else item
+    )
+
+
+def unsquash_action(features: Features, shifts_integers: bool = True) -> Features:
+    """Rescale each bounded Box from [-1, 1] to its bounds. An integer Box's choice is shifted by its lower bound."""
+
+    def unsquash(item: Feature) -> Feature:
+        if not (item.bounds and isinstance(item.leaf, Box) and item.leaf.is_bounded):
+            return item
+        low, high = item.bounds
+        if item.leaf.dtype in ("float32", "float64"):
+            return replace(item, node=clip((item.node + 1) * (high - low) / 2 + low, low, high))
+        return replace(item, node=item.node + low) if shifts_integers and not item.leaf.is_float else item
+
+    return map_features(features, unsquash)
+
+
+def _action_feature(raw: Node, name: str, leaf: Leaf) -> Feature:
+    if not isinstance(leaf, Box):
+        return Feature(raw, leaf)
+    dtype, (low, high) = (
+        "float64" if leaf.dtype == "float64" or not leaf.is_float else "float32",
+        leaf.bounds(),
+    )
+    with np.errstate(over="ignore"):
+        bounds = weight(f"{name}.low", low, dtype), weight(f"{name}.high", high, dtype)
+    return Feature(cast(raw, dtype), leaf, bounds)

@@ -21,7 +21,7 @@ from rlexport.exporter.graph.lowering import collect_weights, encode_graph, plan
 from rlexport.formats.graph_check import check_graph
 from rlexport.formats.names import folder_name, tensor_name
 from rlexport.formats.spaces import Array, leaves
-from rlexport.formats.spaces.sampling import sample_leaf
+from rlexport.formats.spaces.sampling import half_small
 from rlexport.formats.spec import (
     FORMAT_VERSION,
     PROBES_FILE,
@@ -148,9 +148,7 @@ def _draw_inputs(policy: PolicySpec, random: np.random.Generator) -> dict[str, A
     inputs = {}
     for name, tensor in tensors.items():
         if name in spaces:
-            drawn = sample_leaf(spaces[name], random, _CANDIDATES)
-            if drawn.dtype.kind == "f":  # Smaller rows too, in case wide bounds swamp the network.
-                drawn[_CANDIDATES // 2 :] /= max(1, np.abs(drawn).max())
+            drawn = half_small(spaces[name], random, _CANDIDATES)
         else:
             low, high = (0.01, 0.99) if name == "noise" else (-0.5, 0.5)
             drawn = random.uniform(low, high, (_CANDIDATES, *tensor.shape)).astype(tensor.dtype)

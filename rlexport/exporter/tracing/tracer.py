@@ -9,18 +9,16 @@ import onnx
 
 from rlexport.errors import Error
 from rlexport.exporter.graph.nodes import Node, apply, graph_input, literal
-from rlexport.exporter.graph.passes import does_not_run, simplify
+from rlexport.exporter.graph.passes import simplify
 from rlexport.exporter.graph.recurrent import memory
+from rlexport.exporter.tracing.checking import check_trace, draw_samples
 from rlexport.exporter.tracing.embedding import embed
-from rlexport.exporter.tracing.evaluation import NodeRunner
-from rlexport.exporter.tracing.samples import draw_samples
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Space
 from rlexport.isolation.guest.tracing import nests
-from rlexport.isolation.guest.tracing.messages import ExportedGraph, RecordedStep, TraceRequest, TraceResult
+from rlexport.isolation.guest.tracing.messages import ExportedGraph, TraceRequest, TraceResult
 from rlexport.isolation.guest.tracing.nests import Path
 from rlexport.isolation.launcher import call_guest
-from rlexport.runtime.probes import TOLERANCE, row_differences
 from rlexport.storage.paths import StrPath
 
 Tracer = Callable[[TraceRequest], TraceResult]
@@ -74,7 +72,7 @@ def trace(
         path: graph_input(f"input.{at}", array.shape[1:], array.dtype.name)
         for at, (path, array) in enumerate(by_size[1].items())
     }
-    _check(outputs_for(free), free, episodes, feed)
+    check_trace(outputs_for(free), free, episodes, feed)
     state = {path: memory(tensor_name("model", path[1:]), array) for path, array in initial_state.items()}
     outputs = outputs_for(nodes | state)
     for path, node in state.items():
@@ -100,57 +98,3 @@ def _typed(node: Node, row: Array) -> Node:
     to = onnx.helper.np_dtype_to_tensor_dtype(row.dtype)
     cast = Node("Cast", (node,), (), row.dtype.name, {"to": to})
     return apply("Reshape", cast, literal([-1, *row.shape]), shape=row.shape)
-
-
-def _check(
-    outputs: dict[Path, Node],
-    inputs: dict[Path, Node],
-    episodes: list[list[RecordedStep]],
-    feed: Callable[[list[int]], dict[Path, Array]],
-) -> None:
-    """The graph carries its own state forward, so that small errors can add up as they would in use."""
-
-    def run(given: Mapping[Path, Array]) -> dict[Path, Array]:
-        try:
-            return runner.run({node.name: given[path] for path, node in inputs.items()})
-        except Exception as error:  # ONNX Runtime's exception classes share no base.
-            raise does_not_run(error) from error
-
-    try:
-        runner = NodeRunner(outputs)
-    except Error as error:
-        raise does_not_run(error) from error
-    alone = {steps[0].rows[0]: steps[0].outputs for steps in episodes if len(steps[0].rows) == 1}
-    for steps in episodes:
-        state: dict[Path, Array] = {}
-        for number, step in enumerate(steps, 1):
-            found, size = run(feed(step.rows) | state), len(step.rows)
-            if fault := _difference(found, step.outputs, size):
-                raise Error(
-                    "unsupported",
-                    f"The trace does not answer as the model does: {fault}, on step {number} with a batch of {size}. "
-                    "The model's Python code depends on its data or on the batch size, and a trace keeps only one "
-                    "outcome. Write that part with tensor operations, such as `where`.",
-                )
-            state = {path: array for path, array in found.items() if path in inputs}
-        rows = steps[0].rows
-        singly = {path: np.stack([alone[row][path] for row in rows]) for path in outputs}
-        if fault := _difference(singly, steps[0].outputs, len(rows)):
-            raise Error(
-                "unsupported",
-                f"The model's answer to one observation depends on the others in its batch: {fault}. "
-                "A server batches unrelated requests, so each row must stand alone.",
-            )
-
-
-def _difference(found: Mapping[Path, Array], expected: Mapping[Path, Array], rows: int) -> str | None:
-    for path, ours in found.items():
-        name, theirs = ".".join(map(str, path)), expected[path]
-        if ours.size != theirs.size or len(ours) != rows:
-            return f"{name} has {ours.size} numbers in place of {theirs.size}"
-        ours, theirs = ours.reshape(rows, -1), theirs.reshape(rows, -1)
-        # A sample may be one that the environment never gives, such as a mask with nothing allowed.
-        ours, theirs = (np.where(np.isnan(theirs), 0, array) for array in (ours, theirs))
-        if (worst := row_differences(ours, theirs).max()) > TOLERANCE:
-            return f"{name} is off by {worst:.2g}"
-    return None

@@ -120,6 +120,7 @@ class Dict(_Space, frozen=True, tag=True):
 
 Leaf: TypeAlias = Box | Discrete | MultiDiscrete | MultiBinary
 Space: TypeAlias = Box | Discrete | MultiDiscrete | MultiBinary | Tuple | Dict
+SpacePair: TypeAlias = tuple[Space, Space]  # The observation's, then the action's.
 KeyPath: TypeAlias = tuple[str | int, ...]
 
 

@@ -1,4 +1,4 @@
-"""Spaces from the spec's form, in whichever of Gym and Gymnasium this environment uses."""
+"""Between live Gym or Gymnasium spaces and the spec's JSON form, in which they cross to rlexport."""
 
 from __future__ import annotations
 
@@ -11,12 +11,37 @@ from typing import Any
 import numpy as np
 
 
-def to_gym(space: dict[str, Any]) -> Any:
-    spaces, kind = _spaces_module(), space["type"]
+def from_gym(space: Any) -> dict[str, Any]:
+    """Return a space's JSON form, with a Box's bounds as arrays. One that has no such form is of the type None.
+
+    It goes by class names, so that it needs neither package and takes both.
+    """
+    kinds, parts = {kind.__name__ for kind in type(space).__mro__}, getattr(space, "spaces", None)
+    form: dict[str, Any] = {"type": None, "text": repr(space)[:200]}
+    if "Box" in kinds:
+        form.update(
+            type="Box", shape=space.shape, dtype=str(np.dtype(space.dtype)), low=space.low, high=space.high
+        )
+    elif "Discrete" in kinds:
+        form.update(type="Discrete", n=int(space.n), start=int(getattr(space, "start", 0)))
+    elif "MultiDiscrete" in kinds and np.ndim(space.nvec) == 1 and not np.any(getattr(space, "start", 0)):
+        form.update(type="MultiDiscrete", nvec=np.asarray(space.nvec).tolist())
+    elif "MultiBinary" in kinds:
+        form.update(type="MultiBinary", shape=[int(size) for size in space.shape])
+    elif "Tuple" in kinds and parts:
+        form.update(type="Tuple", spaces=[from_gym(item) for item in parts])
+    elif "Dict" in kinds and parts:
+        form.update(type="Dict", spaces={key: from_gym(item) for key, item in parts.items()})
+    return form
+
+
+def to_gym(space: dict[str, Any], spaces: Any = None) -> Any:
+    """Make a live space from the module `spaces`, by default the one that this environment's RLlib uses."""
+    spaces, kind = spaces or _spaces_module(), space["type"]
     if kind == "Dict":
-        return spaces.Dict(OrderedDict((key, to_gym(item)) for key, item in space["spaces"].items()))
+        return spaces.Dict(OrderedDict((key, to_gym(item, spaces)) for key, item in space["spaces"].items()))
     if kind == "Tuple":
-        return spaces.Tuple([to_gym(item) for item in space["spaces"]])
+        return spaces.Tuple([to_gym(item, spaces) for item in space["spaces"]])
     if kind == "Discrete":
         return spaces.Discrete(space["n"], **({"start": space["start"]} if space["start"] else {}))
     if kind == "MultiDiscrete":

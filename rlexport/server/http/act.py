@@ -15,7 +15,7 @@ from rlexport.formats.codecs import check_nesting, decode_json, decode_msgpack, 
 from rlexport.formats.state import State
 from rlexport.server.folders import match_version
 from rlexport.server.http.messages import as_error, error_body, read_body, status_of
-from rlexport.server.inference import ActRequest, Reply, act_in_batch, find_step, next_state, take_step
+from rlexport.server.inference import ActRequest, Reply, act_in_batch, find_step, take_step
 from rlexport.server.model import ServedPolicy
 from rlexport.server.service import MODEL_KEY, Service
 
@@ -86,9 +86,9 @@ async def answer_act(service: Service, scope: Scope, receive: Receive, send: Sen
     if request.observations is UNSET:
         policy, state = await find_step(service.repository, request)
         scope[MODEL_KEY] = policy.model
-        reply, outputs = await take_step(policy, state, request)
+        reply, result = await take_step(policy, state, request)
         if request.state is not UNSET:
-            reply["state"] = policy.runner.states.encode(next_state(state, outputs))
+            reply["state"] = policy.runner.states.encode(result.next_state(state))
     else:
         policy, reply = await act_in_batch(service.repository, request)
         scope[MODEL_KEY] = policy.model
@@ -138,9 +138,9 @@ class _Conversation:
         else:
             policy, state = await find_step(self._service.repository, request)
         self._scope[MODEL_KEY] = policy.model
-        reply, outputs = await take_step(policy, state, request)
+        reply, result = await take_step(policy, state, request)
         if self._episode or request.state is not UNSET:
-            self._episode = policy, next_state(state, outputs)
+            self._episode = policy, result.next_state(state)
         if "state" in (request.include or ()):
             reply["state"] = self._token()
         return reply

@@ -7,10 +7,12 @@ import rlexport
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Tensor
+from rlexport.runtime.runner import Runner, StepBatch
 from rlexport.server.http.messages import json_response, read_body
-from rlexport.server.kserve.tensors import inputs_of, name_outputs, outputs_of, read_inputs, rows_by_artifact
+from rlexport.server.inference import Part, check_batch_size, step_by_version
+from rlexport.server.kserve.tensors import inputs_of, name_outputs, outputs_of, read_step, row_artifacts
 from rlexport.server.kserve.wire import DATATYPES, HEADER_LENGTH, Parameters, decode_request, encode_reply
-from rlexport.server.model import ServedPolicy, check_batch_size
+from rlexport.server.model import ServedPolicy
 from rlexport.server.service import MODEL_KEY, Service
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
@@ -83,15 +85,29 @@ async def infer(request: Request, name: str, version: str | None = None) -> Resp
         raise Error("bad-argument", "There must be inputs, all with the batch's size as their first axis.")
     check_batch_size(count := counts.pop(), service.options.max_batch)
     wanted = [item.name for item in asked.outputs or ()]
-    parts, order, versions = [], [], []
-    for artifact, rows in rows_by_artifact(tensors, count).items():
+    parameters = asked.parameters or Parameters()
+
+    def select(rows: list[int]) -> dict[str, Array]:
+        return tensors if len(rows) == count else {key: array[rows] for key, array in tensors.items()}
+
+    async def find(artifact: str | None) -> ServedPolicy:
         policy = await _find(service, name, version, artifact)
         request.scope[MODEL_KEY] = policy.model
-        part = tensors if len(rows) == count else {key: array[rows] for key, array in tensors.items()}
-        parts.append(await _run(policy, part, rows, asked.parameters or Parameters(), wanted))
-        order += rows
-        versions.append(policy.version)
-    return encode_reply(asked, name, versions[0], _joined(parts, order))
+        return policy
+
+    def prepare(runner: Runner, rows: list[int]) -> StepBatch:
+        runner.check_exploration(parameters.explore, parameters.seed)
+        return runner.prepare(
+            *read_step(runner, select(rows)),
+            explore=parameters.explore,
+            seed=parameters.seed,
+            rows=rows,
+            value=not wanted or "value" in wanted,
+        )
+
+    parts, order = await step_by_version(row_artifacts(tensors, count), find, prepare)
+    outputs = [_outputs(part, select(part.rows), wanted) for part in parts]
+    return encode_reply(asked, name, parts[0].policy.version, _joined(outputs, order))
 
 
 def _split(service: Service, name: str) -> tuple[str, str | None]:
@@ -109,19 +125,9 @@ async def _find(service: Service, name: str, version: str | None, artifact: str 
     return served.policy(policy)
 
 
-async def _run(
-    policy: ServedPolicy, tensors: dict[str, Array], rows: list[int], options: Parameters, wanted: list[str]
-) -> dict[str, Array]:
-    runner = policy.runner
-    runner.check_exploration(options.explore, options.seed)
-    inputs, steps = read_inputs(runner, tensors)
-    if options.explore:
-        inputs.append(
-            np.array([runner.noise(options.seed, *at) for at in zip(rows, steps.tolist(), strict=True)])
-        )
-    named = name_outputs(
-        runner, await policy.run(inputs, options.explore, not wanted or "value" in wanted), steps
-    )
+def _outputs(part: Part, tensors: dict[str, Array], wanted: list[str]) -> dict[str, Array]:
+    runner = part.policy.runner
+    named = name_outputs(runner, part.result, tensors)
     if unknown := [name for name in wanted if name not in named]:
         names = listing((tensor.name for tensor in outputs_of(runner)), 20)
         raise Error(
@@ -131,14 +137,14 @@ async def _run(
     return {name: named[name] for name in wanted or named}
 
 
-def _joined(parts: list[dict[str, Array]], order: list[int]) -> dict[str, Array]:
+def _joined(parts: list[dict[str, Array]], order: Array) -> dict[str, Array]:
     """Put the rows that different versions answered back in their order."""
     layouts = [{name: (array.shape[1:], array.dtype) for name, array in part.items()} for part in parts]
     if any(layout != layouts[0] for layout in layouts):
         raise Error(
             "bad-state", "The rows' episodes are on versions with different outputs. Send them apart."
         )
-    return {name: np.concatenate([part[name] for part in parts])[np.argsort(order)] for name in parts[0]}
+    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
 
 def _described(tensor: Tensor) -> dict[str, object]:

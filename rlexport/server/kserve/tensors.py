@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from rlexport.errors import Error, brief, listing
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, leaves, nest, tensor_dtype
 from rlexport.formats.spec import Tensor
-from rlexport.runtime.runner import Outputs, Runner
+from rlexport.runtime.runner import Runner, States, StepResult
 
 # Bare tensors would pass for any version's. So each row of `state` says whose they are: the artifact's id in
 # two halves (which JavaScript's numbers can hold) and a hash of the policy's id, then the steps so far.
@@ -31,49 +32,44 @@ def outputs_of(runner: Runner) -> list[Tensor]:
     return [*outputs.values(), *[Tensor("next_state", STATE.dtype, STATE.shape)] * runner.stateful]
 
 
-def rows_by_artifact(tensors: Mapping[str, Array], count: int) -> dict[str | None, list[int]]:
-    """The rows of each artifact's episodes. None has those that begin now, or have no state."""
+def row_artifacts(tensors: Mapping[str, Array], count: int) -> list[str | None]:
+    """Return the id of the artifact that each row's episode began on. It is None for one that begins now."""
     if STATE.name not in tensors:
-        return {None: list(range(count))}
-    groups: dict[str | None, list[int]] = {}
+        return [None] * count
+    artifacts = []
     for row, (high, low, policy, step) in enumerate(_checked(tensors, STATE).tolist()):
         if any((high, low, policy, step)) and not (
             0 <= high < 2**32 and 0 <= low < 2**32 and 0 < step < 2**53
         ):
             raise Error("bad-state", f"Row {row} of `state` is neither zeros nor a row of `next_state`.")
-        groups.setdefault(f"{high:08x}{low:08x}" if step else None, []).append(row)
-    return groups
+        artifacts.append(f"{high:08x}{low:08x}" if step else None)
+    return artifacts
 
 
-def read_inputs(runner: Runner, tensors: Mapping[str, Array]) -> tuple[list[Array], Array]:
-    """The graph's inputs but for the noise, and each row's steps so far. All rows begin, or all go on."""
+def read_step(runner: Runner, tensors: Mapping[str, Array]) -> tuple[Any, States | None, Array | None]:
+    """Return the observations, states and rewards of rows that all begin an episode, or all go on with one."""
     expected = {tensor.name: tensor for tensor in inputs_of(runner)}
     if unknown := [name for name in tensors if name not in expected]:
         raise Error("bad-argument", f"There is no input {listing(unknown)}, only {listing(expected, 20)}.")
     columns = (
         _shaped(tensors, tensor) for name, tensor in expected.items() if name.startswith("observation")
     )
-    inputs = runner.observations.read_batch(nest(runner.spec.observation_space, columns))
-    count = len(inputs[0])
-    state = _checked(tensors, STATE) if runner.stateful else np.zeros((count, *STATE.shape), STATE.dtype)
-    if not state.any():
-        inputs += [np.repeat(array[None], count, axis=0) for array in runner.initial_state.arrays]
-        inputs += [np.zeros(count, _REWARD.dtype)] * runner.uses_reward
-    elif (state[:, :-1] != _owner(runner)).any():
+    observations = nest(runner.spec.observation_space, columns)
+    if not runner.stateful or not (state := _checked(tensors, STATE)).any():
+        return observations, None, None
+    if (state[:, :-1] != _owner(runner)).any():
         raise Error("bad-state", f"The state is from another policy than {brief(runner.bundle.policy_id)}.")
-    else:
-        inputs += [
-            _checked(tensors, tensor) for tensor in (*runner.spec.state, *[_REWARD] * runner.uses_reward)
-        ]
-    return inputs, state[:, -1]
+    states = States(state[:, -1].tolist(), [_checked(tensors, tensor) for tensor in runner.spec.state])
+    return observations, states, _checked(tensors, _REWARD) if runner.uses_reward else None
 
 
-def name_outputs(runner: Runner, outputs: Outputs, steps: Array) -> dict[str, Array]:
+def name_outputs(runner: Runner, result: StepResult, tensors: Mapping[str, Array]) -> dict[str, Array]:
     names = [tensor.name for tensor in runner.spec.graphs["act"].outputs]
-    named = dict(zip(names, [*outputs.action_leaves, outputs.dist_inputs, *outputs.state], strict=True))
+    named = dict(zip(names, [*result.action_leaves, result.dist_inputs, *result.state], strict=True))
     if runner.stateful:
-        named["next_state"] = np.array([[*_owner(runner), step + 1] for step in steps.tolist()], STATE.dtype)
-    optional = {"logp": outputs.logp, "value": outputs.value}
+        steps = _checked(tensors, STATE)[:, -1].tolist()
+        named["next_state"] = np.array([[*_owner(runner), step + 1] for step in steps], STATE.dtype)
+    optional = {"logp": result.logp, "value": result.value}
     return named | {name: array for name, array in optional.items() if array is not None}
 
 

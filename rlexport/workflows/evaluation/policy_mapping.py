@@ -2,72 +2,34 @@
 
 import fnmatch
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from rlexport.errors import Error, brief, listing
-from rlexport.formats.spaces import Box, Dict, Space, Tuple
-from rlexport.formats.spaces.gym import from_gym
+from rlexport.formats.spaces import Box, SpacePair
+from rlexport.formats.spaces.comparison import mismatches
+from rlexport.formats.spaces.gym import from_guest
 from rlexport.formats.spec import PolicySpec, Spec
 from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT
 from rlexport.workflows.evaluation.options import EvaluationOptions
 
-SpacePair = tuple[Space, Space]
-# Old gym wrote float32's largest number for "no bound".
-_UNBOUNDED = 1e30
+
+def read_pair(forms: Any) -> SpacePair | None:
+    """Return the spaces of one entry of an env spec, or None where the environment declares none."""
+    return (from_guest(forms[0]), from_guest(forms[1])) if forms else None
 
 
-def read_pair(sketches: Any) -> SpacePair | None:
-    """The observation and action spaces that portable/sketches.py described."""
-    return (from_gym(_stand_in(sketches[0])), from_gym(_stand_in(sketches[1]))) if sketches else None
+def policy_mismatches(spaces: SpacePair, policy: PolicySpec) -> list[str]:
+    """Return how an agent's spaces differ from those that a policy was trained for.
 
-
-def _stand_in(env_spec: dict[str, Any]) -> Any:
-    """An object with a space's attributes and class names, which is all that `from_gym` looks at."""
-    fields = {**env_spec, "__repr__": lambda _: env_spec["text"]}
-    if isinstance(parts := env_spec.get("spaces"), Mapping):
-        fields["spaces"] = {key: _stand_in(part) for key, part in parts.items()}
-    elif parts is not None:
-        fields["spaces"] = [_stand_in(part) for part in parts]
-    bases = tuple(type(name, (), {}) for name in env_spec["kinds"])
-    return type("Space", bases, fields)()
-
-
-def misfits(spaces: SpacePair, policy: PolicySpec) -> list[str]:
-    """An observation's bounds may differ, since they don't enter the network. An action is scaled to its own."""
+    An observation's bounds may differ, since they don't enter the network. An action's may not if it is scaled to
+    them. Types count, since pixels as bytes and pixels as floats are seldom on one scale.
+    """
+    bounds = None if policy.action_scaling == "none" else 1e-6
     return [
-        *_compare("observation", spaces[0], policy.observation_space, bounds=False),
-        *_compare("action", spaces[1], policy.action_space, bounds=policy.action_scaling != "none"),
+        *mismatches(spaces[0], policy.observation_space, "observation", dtypes=True),
+        *mismatches(spaces[1], policy.action_space, "action", dtypes=True, bounds=bounds),
     ]
-
-
-def _compare(where: str, found: Space, wanted: Space, *, bounds: bool) -> Iterator[str]:
-    if isinstance(found, Dict) and isinstance(wanted, Dict):
-        if found.spaces.keys() != wanted.spaces.keys():
-            yield f"{where} has the keys {listing(found.spaces)}, and the policy's has {listing(wanted.spaces)}"
-        for key in filter(found.spaces.__contains__, wanted.spaces):
-            yield from _compare(
-                f"{where}[{brief(key)}]", found.spaces[key], wanted.spaces[key], bounds=bounds
-            )
-    elif isinstance(found, Tuple) and isinstance(wanted, Tuple) and len(found.spaces) == len(wanted.spaces):
-        for at, pair in enumerate(zip(found.spaces, wanted.spaces, strict=True)):
-            yield from _compare(f"{where}[{at}]", *pair, bounds=bounds)
-    elif not (
-        _boxes_fit(found, wanted, bounds)
-        if isinstance(found, Box) and isinstance(wanted, Box)
-        else found == wanted
-    ):
-        yield f"{where} is {found}, and the policy's is {wanted}"
-
-
-def _boxes_fit(found: Box, wanted: Box, bounds: bool) -> bool:
-    # Pixels as bytes and pixels as floats are seldom on one scale.
-    if found.shape != wanted.shape or found.is_float != wanted.is_float:
-        return False
-    ours, theirs = (np.clip(box.bounds(), -_UNBOUNDED, _UNBOUNDED) for box in (found, wanted))
-    return not bounds or bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
 
 
 class PolicyMapping:
@@ -100,7 +62,9 @@ class PolicyMapping:
         parts = [_part_of(half, agent) for half in shared]
         # An old multi-agent environment declares one pair even where its agents differ.
         first, *others = self._spec.policies.values()
-        alike = not any(misfits((item.observation_space, item.action_space), first) for item in others)
+        alike = not any(
+            policy_mismatches((item.observation_space, item.action_space), first) for item in others
+        )
         return read_pair(parts) if alike or not any(map(operator.is_, parts, shared)) else None
 
     def _choose(self, agent: str, spaces: SpacePair | None) -> str:
@@ -110,7 +74,9 @@ class PolicyMapping:
         paired = [name for name, policy in spec.policies.items() if agent in policy.agents]
         if paired or agent in spec.policies:  # An agent may have the name of a policy that does not play it.
             return next(iter(paired), agent)
-        fitting = [name for name, policy in spec.policies.items() if spaces and not misfits(spaces, policy)]
+        fitting = [
+            name for name, policy in spec.policies.items() if spaces and not policy_mismatches(spaces, policy)
+        ]
         if len(fitting) == 1:
             return fitting[0]
         raise Error(
@@ -134,7 +100,7 @@ class PolicyMapping:
         if policy.env_wrappers and raw_screen and isinstance(wanted, Box):
             wrappers = {wrapper.name: wrapper.arguments for wrapper in policy.env_wrappers}
             self.atari, spaces = {"wrappers": wrappers, "shape": wanted.shape}, (wanted, spaces[1])
-        if problems := misfits(spaces, policy):
+        if problems := policy_mismatches(spaces, policy):
             who = "The environment" if agent == SINGLE_AGENT else f"The agent {brief(agent)}"
             raise Error(
                 "mismatch",

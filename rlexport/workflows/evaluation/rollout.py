@@ -13,11 +13,10 @@ import numpy as np
 from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.spec import Spec
-from rlexport.formats.state import State
 from rlexport.isolation.guest.envs.vector_env import VectorEnv, checked_env
 from rlexport.isolation.launcher import Worker, find_python, refusals_as_errors
 from rlexport.runtime.policy import Policy
-from rlexport.runtime.runner import Runner, overflow_error, overflowed_rows
+from rlexport.runtime.runner import Runner, States, overflow_error, overflowed_rows
 from rlexport.workflows.evaluation.options import EvaluationOptions
 from rlexport.workflows.evaluation.policy_mapping import PolicyMapping
 from rlexport.workflows.evaluation.results import Score
@@ -91,33 +90,32 @@ class BatchActor:
 
     def act(self, requests: Sequence[Request]) -> list[Any]:
         runner = self._runner
+        agents, observations, rewards = zip(*requests, strict=True)
         remembers = runner.stateful or self._explore
-        if remembers or len(requests) == 1:
-            rows = [self._row(*request) for request in requests]
-            if len(rows) == 1:
-                outputs = runner.run_row(rows[0], self._explore, False)
-            else:
-                outputs = runner.run_batch(list(map(np.stack, zip(*rows, strict=True))), self._explore, False)
+        for agent, reward in zip(agents, rewards, strict=True):
+            if reward is None or agent.memory is None:
+                agent.memory = runner.initial_state
+        if len(agents) == 1:
+            (agent,) = agents
+            result = runner.run_row(
+                observations[0], agent.memory, rewards[0], self._explore, agent.seed, False, agent.number
+            )
+        elif remembers:
+            states = States.stack([agent.memory for agent in agents])
+            seeds, rows = [agent.seed for agent in agents], [agent.number for agent in agents]
+            result = runner.run(
+                runner.prepare(
+                    list(observations), states, rewards, explore=self._explore, seed=seeds, rows=rows
+                )
+            )
         else:
-            outputs = runner.run_batch(
-                runner.observations.read_batch([row[1] for row in requests]), False, False
-            )
-        if overflowed := overflowed_rows(outputs):
-            raise overflow_error(
-                f"an observation of the episode with the seed {requests[overflowed[0]][0].seed}"
-            )
-        for at, (agent_state, _, _) in enumerate(requests) if remembers else ():
-            agent_state.memory = State(
-                agent_state.memory.step + 1, [array[at].copy() for array in outputs.state]
-            )
-        return runner.actions(outputs)
-
-    def _row(self, agent_state: AgentState, observation: Any, reward: float | None) -> list[Any]:
-        if reward is None or agent_state.memory is None:
-            agent_state.memory = self._runner.initial_state
-        return self._runner.step_inputs(
-            observation, agent_state.memory, reward, self._explore, agent_state.seed, agent_state.number
-        )
+            result = runner.run(runner.prepare(list(observations)))
+        if overflowed := overflowed_rows(result):
+            raise overflow_error(f"an observation of the episode with the seed {agents[overflowed[0]].seed}")
+        if remembers:
+            for at, agent in enumerate(agents):
+                agent.memory = result.next_state(agent.memory, at)
+        return runner.actions(result)
 
 
 class EpisodeActor:

@@ -1,5 +1,6 @@
 """The connectors that prepare observations as the artifact does, and the filter's statistics."""
 
+import math
 from importlib import import_module
 from typing import Any
 
@@ -79,5 +80,5 @@ def _filter_arguments(source: SourcePolicy) -> dict[str, Any]:
             for name in names
         ),
         "de_std_to_one": any((weights[f"{name}.scale"] != 1).any() for name in names),
-        "clip_by_value": source.constants.filter_clip,
+        "clip_by_value": source.constants.get("filter_clip", math.inf),
     }

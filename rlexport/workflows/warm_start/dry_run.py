@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from rlexport.errors import Error, brief, listing
-from rlexport.formats.spaces import Box, Space, leaves
+from rlexport.formats.spaces import Box
+from rlexport.formats.spaces.comparison import mismatches
 from rlexport.formats.spaces.gym import from_gym
-from rlexport.formats.spaces.sampling import sample
+from rlexport.formats.spaces.sampling import Strategy, around, sample_many, uniform
 from rlexport.workflows.verify.comparison import compare
 from rlexport.workflows.warm_start.connectors import EPSILON
 from rlexport.workflows.warm_start.source import FAMILIES, SourcePolicy
@@ -70,15 +71,12 @@ def require_same_answers(dry_run: DryRun, source: SourcePolicy, agent: Any) -> N
 def _observations(source: SourcePolicy) -> list[Any]:
     """Where a filter has seen only a narrow range, anything outside it would saturate the network."""
     space, random = source.spec.observation_space, np.random.default_rng(0)
-    if not (isinstance(space, Box) and space.is_float and "filter.mean" in source.weights):
-        return [sample(space, random) for _ in range(_OBSERVATIONS)]
-    mean, scale = (source.weights[f"filter.{part}"].reshape(space.shape) for part in ("mean", "scale"))
-    spreads = np.resize([1, 1, 1, 20], _OBSERVATIONS)  # Some reach the filter's clip.
-    deviation = np.maximum(scale - EPSILON, 0)
-    return [
-        (mean + spread * deviation * random.standard_normal(space.shape)).astype(space.dtype)
-        for spread in spreads
-    ]
+    strategy: Strategy = uniform
+    if isinstance(space, Box) and space.is_float and "filter.mean" in source.weights:
+        strategy = around(
+            source.weights["filter.mean"], np.maximum(source.weights["filter.scale"] - EPSILON, 0)
+        )
+    return sample_many(space, random, _OBSERVATIONS, strategy)
 
 
 def _answer(dry_run: DryRun, source: SourcePolicy, agent: Any, observation: Any) -> dict[str, Any]:
@@ -173,13 +171,8 @@ def served_agents(config: Any, dry_run: DryRun, source: SourcePolicy) -> list[An
     wanted = source.spec.observation_space, source.spec.action_space
     for pair in spaces.values():
         for side, ours, theirs in zip(("observation", "action"), wanted, map(from_gym, pair), strict=True):
-            if _layout(ours) != _layout(theirs):
+            if mismatches(theirs, ours):  # Whether other bounds change the answers is checked later.
                 raise Error(
                     "mismatch", f"The artifact's {side} space is {ours}, and the algorithm's is {theirs}."
                 )
     return list(spaces)
-
-
-def _layout(space: Space) -> list[object]:
-    """Bounds may differ where they don't change the answers, which are checked later."""
-    return [(path, leaf.shape if isinstance(leaf, Box) else leaf) for path, leaf in leaves(space, sort=True)]

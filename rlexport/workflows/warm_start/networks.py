@@ -36,7 +36,7 @@ def arrange(source: SourcePolicy) -> Networks:
     if not head or head[-1].activation != "linear":
         raise unsupported("an activation on its last layer (no_final_linear)")
     value_head = source.chain("critic.head", "state_value")
-    if "support" in source.weights and source.constants.centres_actions:
+    if "support" in source.weights and source.constants.get("dueling_centres_actions"):
         head, value_head = _without_dueling(head, value_head, len(source.weights["support"])), []
     return Networks(encoder, head, source.chain("critic.encoder"), value_head)
 
@@ -46,8 +46,8 @@ def model_config(source: SourcePolicy, networks: Networks) -> dict[str, Any]:
     if source.family == "PPO":
         config["vf_share_layers"] = bool(networks.value_head) and not networks.value_encoder
         config["free_log_std"] = "actor.log_std" in source.weights
-    if source.constants.log_std_clip is not None:
-        config["log_std_clip_param"] = source.constants.log_std_clip
+    if "log_std_clip" in source.constants:
+        config["log_std_clip_param"] = source.constants["log_std_clip"]
     return config
 
 

@@ -1,12 +1,12 @@
 """The source policy of a warm start: an artifact's layers in chains, or a refusal that names the obstacle."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+from msgspec import UNSET
 from onnx import numpy_helper
 
 from rlexport.errors import Error, brief, listing
@@ -18,16 +18,8 @@ from rlexport.runtime.options import EngineOptions
 from rlexport.storage.paths import StrPath, local_path
 
 
-@dataclass(frozen=True)
-class Constants:
-    filter_clip: float
-    log_std_clip: float | None
-    centres_actions: (
-        bool  # Whether dueling subtracts the mean over actions. Some releases take that over atoms.
-    )
-
-
-def read_constants(act_graph: bytes) -> Constants:
+def match_constants(act_graph: bytes) -> dict[str, float]:
+    """Find the spec's `constants` in the graph, for an artifact of format 1, whose spec lacks them."""
     nodes = onnx.load_model_from_string(act_graph).graph.node
     makers = {output: node for node in nodes for output in node.output}
 
@@ -42,11 +34,13 @@ def read_constants(act_graph: bytes) -> Constants:
     clips = [node for node in nodes if node.op_type == "Clip"]
     on_filter = (number(clip.input[2]) for clip in clips if follows_filter(clip.input[0]))
     on_log_std = (number(clip.input[2]) for clip in clips if clip.output[0] in makers["dist_inputs"].input)
-    return Constants(
-        next(on_filter, math.inf),
-        next(on_log_std, None),
-        any(node.op_type == "ReduceMean" and number(node.input[1]) == 1 for node in nodes),
-    )
+    centres_actions = any(node.op_type == "ReduceMean" and number(node.input[1]) == 1 for node in nodes)
+    found = {
+        "filter_clip": next(on_filter, None),
+        "log_std_clip": next(on_log_std, None),
+        "dueling_centres_actions": float(centres_actions),
+    }
+    return {name: value for name, value in found.items() if value is not None}
 
 
 # The algorithms that can go on from each other's networks.
@@ -71,7 +65,7 @@ class SourcePolicy:
     provenance: Source
     weights: dict[str, Array]
     training: dict[str, Array]
-    constants: Constants
+    constants: dict[str, float]
 
     @property
     def family(self) -> str:
@@ -118,7 +112,8 @@ def read_source(artifact: StrPath, policy: str | None) -> SourcePolicy:
         prefix = f"{spec.folder}/"
         training = {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
     loaded = LocalPolicy(bundle, EngineOptions())
-    return SourcePolicy(loaded, spec, provenance, weights, training, read_constants(bundle.graphs["act"]))
+    constants = match_constants(bundle.graphs["act"]) if spec.constants is UNSET else spec.constants
+    return SourcePolicy(loaded, spec, provenance, weights, training, constants)
 
 
 def _require_supported(spec: PolicySpec, provenance: Source) -> None:

@@ -11,7 +11,7 @@ from rlexport.formats.artifact import Artifact, read_spec
 from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT
 from rlexport.workflows.evaluation.evaluate import run
 from rlexport.workflows.evaluation.options import EvaluationOptions
-from rlexport.workflows.evaluation.policy_mapping import misfits, read_pair
+from rlexport.workflows.evaluation.policy_mapping import policy_mismatches, read_pair
 from rlexport.workflows.evaluation.results import Evaluation
 from rlexport.workflows.evaluation.rollout import open_vector_env
 from rlexport.workflows.watch.options import WatchOptions, digest
@@ -97,7 +97,7 @@ class Evaluator:
         fitting = [
             name
             for name, item in policies.items()
-            if item.env_wrappers or not (spaces and misfits(spaces, item))
+            if item.env_wrappers or not (spaces and policy_mismatches(spaces, item))
         ]
         # Where none fits, evaluating says why.
         return {

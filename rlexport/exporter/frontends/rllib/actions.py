@@ -1,14 +1,14 @@
 """The actions that RLlib sent the environment: their space, and their clipping and rescaling."""
 
-import dataclasses
+from functools import partial
 
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.settings import Settings, truth
 from rlexport.exporter.graph.distributions import ActionDistribution
+from rlexport.exporter.graph.transforms import Transform, clip_action, unsquash_action
 from rlexport.formats.spaces import Box, Dict, Discrete, Leaf, MultiDiscrete, Space, Tuple, leaves
-from rlexport.formats.spec import Scaling
 
 
 def acted_space(space: Space, settings: Settings) -> Space:
@@ -52,17 +52,22 @@ _POLICY_CONNECTORS = {
 }
 
 
-def with_scaling(context: Context, distribution: ActionDistribution, space: Space) -> ActionDistribution:
+def action_transforms(context: Context, space: Space) -> dict[str, Transform]:
+    """Return what RLlib did to an action between the policy and the environment, in order."""
     _note_lost_entries(context, space)
     boxes = [leaf for _, leaf in leaves(space) if isinstance(leaf, Box)]
     if not boxes:
-        return distribution
-    settings, scaling = context.settings, _scaling(context, space)
-    if scaling == "unsquash" and not all(box.is_bounded for box in boxes if box.is_float):  # noqa: SIM102
-        if not settings.rule("unsquash_skips_unbounded"):
-            raise Error("unsupported", f"This Ray's normalize_actions sends NaN for the unbounded {space}.")
+        return {}
+    settings, names = context.settings, _scaling(context, space)
+    is_bounded = all(box.is_bounded for box in boxes if box.is_float)
+    if names == ["unsquash"] and not is_bounded and not settings.rule("unsquash_skips_unbounded"):
+        raise Error("unsupported", f"This Ray's normalize_actions sends NaN for the unbounded {space}.")
     shifts = all(box.is_float for box in boxes) or settings.rule("unsquash_shifts_integers")
-    return dataclasses.replace(distribution, scaling=scaling, shifts_integers=shifts)
+    known: dict[str, Transform] = {
+        "clip": clip_action,
+        "unsquash": partial(unsquash_action, shifts_integers=shifts),
+    }
+    return {name: known[name] for name in names}
 
 
 def _note_lost_entries(context: Context, space: Space) -> None:
@@ -77,21 +82,21 @@ def _note_lost_entries(context: Context, space: Space) -> None:
         )
 
 
-def _scaling(context: Context, space: Space) -> Scaling:
+def _scaling(context: Context, space: Space) -> list[str]:
     settings = context.settings
     normalizer = settings.rule("normalizer")
     has_sampler = FAMILIES[settings.algorithm] != "evolution"
     if normalizer == "env wrapper" and isinstance(space, Box) and _option(context, "normalize_actions"):
-        return "clip-then-unsquash" if has_sampler and _option(context, "clip_actions") else "unsquash"
+        return ["clip", "unsquash"] if has_sampler and _option(context, "clip_actions") else ["unsquash"]
     if not has_sampler:
-        return "none"
+        return []
     if normalizer == "sampler" and _option(context, "normalize_actions"):
         # The Policy stack's connectors do both; everything else stops at the first.
         both = _POLICY_CONNECTORS["clip_actions"] in [
             item.name for item in context.stored.action_connectors or []
         ]
-        return "unsquash-then-clip" if both else "unsquash"
-    return "clip" if _option(context, "clip_actions") else "none"
+        return ["unsquash", "clip"] if both else ["unsquash"]
+    return ["clip"] if _option(context, "clip_actions") else []
 
 
 def _option(context: Context, key: str) -> bool:

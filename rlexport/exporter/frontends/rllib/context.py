@@ -34,7 +34,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Network:
-    """What an algorithm makes of the model's input. The rule's scaling is filled in later."""
+    """What an algorithm makes of the model's input."""
 
     dist_inputs: Node
     value: Node | None = None

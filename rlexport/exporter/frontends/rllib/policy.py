@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlexport.errors import Error, listing
-from rlexport.exporter.frontends.environments import SpacePair
-from rlexport.exporter.frontends.rllib.actions import acted_space, with_scaling
+from rlexport.exporter.frontends.rllib.actions import acted_space, action_transforms
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES, identify
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 from rlexport.exporter.frontends.rllib.context import Context, Network
@@ -28,7 +27,7 @@ from rlexport.exporter.frontends.rllib.weights import NamedWeights, Weights
 from rlexport.exporter.graph.ir import PolicyIR
 from rlexport.exporter.graph.transforms import numbers
 from rlexport.exporter.options import ConvertOptions
-from rlexport.formats.spaces import Array, Discrete
+from rlexport.formats.spaces import Array, Discrete, SpacePair
 from rlexport.formats.spec import Wrapper
 
 
@@ -144,12 +143,8 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
     else:
         network = _with_weights(context, build, training)
     # RLlib scales by the environment's space, so not the vector that MADDPG sends for a Discrete one.
-    distribution = (
-        network.distribution
-        if isinstance(spaces[1], Discrete)
-        else with_scaling(context, network.distribution, action_space)
-    )
-    if distribution.kind != "deterministic" and not context.settings.rule("can_stop_exploring"):
+    transforms = {} if isinstance(spaces[1], Discrete) else action_transforms(context, action_space)
+    if network.distribution.kind != "deterministic" and not context.settings.rule("can_stop_exploring"):
         context.notes.deviate(
             "This Ray always samples its actions. Here, unless you explore, it is the likeliest."
         )
@@ -158,12 +153,13 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
         action_space,
         network.dist_inputs,
         network.value,
-        distribution,
+        network.distribution,
         training,
         role.serves,
         wrappers,
         context.notes.assumptions,
         context.notes.deviations,
+        transforms,
     )
 
 

@@ -114,6 +114,7 @@ def q_network(
         if state_value.size not in (1, shape[-1]):
             raise shape_mismatch("the state value head", f"{state_value.size} outputs", atoms)
         scores = scores - reduce("ReduceMean", scores, 0 if centre == "actions" else -1, keep=True)
+        scores.constants["dueling_centres_actions"] = float(centre == "actions")
         scores = scores + (reshape(state_value, 1, state_value.size) if atoms > 1 else state_value)
     if atoms > 1:
         scores = reduce("ReduceSum", softmax(scores) * weight("support", np.linspace(low, high, atoms)))

@@ -4,10 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from rlexport.errors import Error, brief, listing
-from rlexport.exporter.frontends.environments import SpacePair, env_spaces, recorded_env_spaces
+from rlexport.exporter.frontends.environments import env_spaces, recorded_env_spaces
 from rlexport.exporter.frontends.given_spaces import read_spaces
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Weights
 from rlexport.exporter.frontends.rllib.context import Context
@@ -15,7 +13,8 @@ from rlexport.exporter.frontends.rllib.policy_stack.inference import has_rllib_n
 from rlexport.exporter.frontends.rllib.settings import ABSENT
 from rlexport.exporter.frontends.rllib.shared_layers import strides_option
 from rlexport.exporter.frontends.rllib.weights import NamedWeights
-from rlexport.formats.spaces import Box, Space, leaves
+from rlexport.formats.spaces import Box, SpacePair
+from rlexport.formats.spaces.comparison import mismatches
 
 _FIRST_LAYER = r"_hidden_layers\.0\.|action_0\.|/(fc_?1|actor_hidden_0|action_1)/|encoder\.net\.mlp\.0\."
 _LAST_LAYER = (
@@ -45,7 +44,7 @@ def find_spaces(context: Context) -> SpacePair:
         # A recorded Box may be a preprocessor's result, with the environment's own space lost.
         observation = None if isinstance(observation, Box) else observation
         for recorded, given in zip((observation, action), pair, strict=True):
-            if recorded and not _alike(recorded, given):
+            if recorded and mismatches(recorded, given, bounds=1e-5):
                 raise Error(
                     "mismatch",
                     f"The checkpoint records the space {recorded}, not {given}. Leave out --spaces and --env.",
@@ -56,16 +55,6 @@ def find_spaces(context: Context) -> SpacePair:
     if pair := recorded_env_spaces(context.checkpoint.env):
         return observation or pair[0], action or pair[1]
     raise _needs_spaces(context)
-
-
-def _alike(first: Space, second: Space) -> bool:
-    ours, theirs = (dict(leaves(space)) for space in (first, second))
-    return ours.keys() == theirs.keys() and all(
-        leaf.shape == other.shape and np.allclose(leaf.bounds(), other.bounds())
-        if isinstance(leaf, Box) and isinstance(other := theirs[path], Box)
-        else leaf == theirs[path]
-        for path, leaf in ours.items()
-    )
 
 
 def _needs_spaces(context: Context) -> Error:

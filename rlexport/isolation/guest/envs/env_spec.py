@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..spaces import from_gym
 from .adapters import SINGLE_AGENT, has_agents
 from .atari import emulator
-
-_FIELDS = ("low", "high", "shape", "n", "start", "nvec")
 
 
 def read_env_spec(env: Any, multi_agent: bool) -> dict[str, Any]:
@@ -50,20 +49,4 @@ def _agent_space(env: Any, kind: str, agent: Any) -> Any:
 
 
 def _pair(spaces: list[Any]) -> Any:
-    return None if any(space is None for space in spaces) else [_env_spec(space) for space in spaces]
-
-
-def _env_spec(space: Any) -> dict[str, Any]:
-    env_spec = {name: getattr(space, name) for name in _FIELDS if hasattr(space, name)}
-    parts = getattr(space, "spaces", None)
-    if isinstance(parts, Mapping):
-        env_spec["spaces"] = {key: _env_spec(part) for key, part in parts.items()}
-    elif parts is not None:
-        env_spec["spaces"] = [_env_spec(part) for part in parts]
-    kinds = [kind.__name__ for kind in type(space).__mro__]
-    return {
-        **env_spec,
-        "kinds": kinds,
-        "dtype": str(getattr(space, "dtype", None)),
-        "text": repr(space)[:200],
-    }
+    return None if any(space is None for space in spaces) else [from_gym(space) for space in spaces]

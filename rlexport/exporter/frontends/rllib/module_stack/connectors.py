@@ -1,6 +1,7 @@
 """The built-in env-to-module connectors, in their stored order."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rlexport.errors import Error, brief
@@ -8,12 +9,19 @@ from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
 from rlexport.exporter.frontends.rllib.settings import ABSENT, whole
-from rlexport.exporter.graph.distributions import raw_action
-from rlexport.exporter.graph.layers import encode_leaf, shape_mismatch
-from rlexport.exporter.graph.nodes import Node, cast, concat, flatten, reshape, transpose
-from rlexport.exporter.graph.recurrent import earlier, previous_reward, window
-from rlexport.exporter.graph.transforms import Feature, Features, encoded, members, numbers, observed
-from rlexport.formats.spaces import Array, Box, Discrete, Space, leaves
+from rlexport.exporter.graph.layers import shape_mismatch
+from rlexport.exporter.graph.transforms import (
+    Feature,
+    Features,
+    Transform,
+    apply_transforms,
+    flatten_observation,
+    members,
+    observed,
+    previous_actions_and_rewards,
+    stack_frames,
+)
+from rlexport.formats.spaces import Array, Box, Discrete, Space, SpacePair, leaves
 
 _FILTER_CLIP = 10  # MeanStdFilter's default.
 _COPIES_OBSERVATION = "AddObservationsFromEpisodesToBatch"
@@ -56,9 +64,19 @@ def is_built_in(connector: Connector) -> bool:
 
 
 def module_input(
-    context: Context, spaces: tuple[Space, Space], agent: str | None, training: dict[str, Array]
+    context: Context, spaces: SpacePair, agent: str | None, training: dict[str, Array]
 ) -> Features:
-    features, pipeline = observed(spaces[0]), _Pipeline(context, agent, spaces[1], training)
+    """Return what the module gets of an agent's observation, after the connectors."""
+    features = apply_transforms(observed(spaces[0]), _transforms(context, spaces[1], agent, training))
+    _check_input(context, features)
+    return features
+
+
+def _transforms(
+    context: Context, action_space: Space, agent: str | None, training: dict[str, Array]
+) -> list[Transform]:
+    """Return a transform for each connector that changes the observation."""
+    pipeline, transforms = _Pipeline(context, agent, action_space, training), list[Transform]()
     in_batch = None
     for connector in _in_order(context):
         kind = _kind(connector)
@@ -67,11 +85,10 @@ def module_input(
             edits_batch = kind != "MeanStdFilter" and not context.settings.rule("connectors_edit_episodes")
             if in_batch == "FrameStacking" or (in_batch and (kind == "FrameStacking" or not edits_batch)):
                 raise Error("unsupported", f"The connector {kind} after {in_batch} is not supported.")
-            features = _STEPS[kind](pipeline, connector, features)
+            transforms.append(partial(_STEPS[kind], pipeline, connector))
         if kind in (_COPIES_OBSERVATION, "FrameStacking"):
             in_batch = in_batch or kind
-    _check_fit(features, context.stored.model_observation_space)
-    return features
+    return transforms
 
 
 def _in_order(context: Context) -> list[Connector]:
@@ -121,7 +138,9 @@ def _require_no_connectors(context: Context) -> None:
         )
 
 
-def _check_fit(features: Features, space: Space | None) -> None:
+def _check_input(context: Context, features: Features) -> None:
+    """Refuse features that don't have the shapes of the observation space that the module recorded."""
+    space = context.stored.model_observation_space
     found = [member.node.shape for member in members(features)]
     expected = [leaf.shape for _, leaf in leaves(space, sort=True)] if space else found
     # An action-masking module saves only the member that its encoder takes.
@@ -142,7 +161,7 @@ def _flatten(pipeline: _Pipeline, connector: Connector, features: Features) -> F
         return features
     if (removed := connector.arguments.get("keys_to_remove")) and isinstance(features, dict):
         features = {key: item for key, item in features.items() if key not in removed}
-    return numbers(concat(encoded(member) for member in members(features)))
+    return flatten_observation(features)
 
 
 def _filter(pipeline: _Pipeline, connector: Connector, features: Features) -> Features:
@@ -157,32 +176,20 @@ def _filter(pipeline: _Pipeline, connector: Connector, features: Features) -> Fe
 def _stack_frames(pipeline: _Pipeline, connector: Connector, features: Features) -> Features:
     if not isinstance(features, Feature) or len(features.node.shape) != 3:
         raise Error("unsupported", "FrameStacking is supported for an image with its channels last.")
-    height, width, channels = features.node.shape
+    channels = features.node.shape[-1]
     stacked = pipeline.context.stored.model_observation_space
     implied = stacked.shape[-1] // channels if isinstance(stacked, Box) and stacked.shape else ABSENT
     count = whole("num_frames", pipeline.argument(connector, "num_frames", implied))
-    frames = window(cast(features.node), "frames", count)
-    return numbers(reshape(transpose(frames, 1, 2, 0, 3), height, width, count * channels))
+    return stack_frames(features, count)
 
 
 def _add_history(pipeline: _Pipeline, connector: Connector, features: Features) -> Features:
-    """Before the first step, a one-hot action is all zeros."""
     actions, rewards = (
         whole(name, pipeline.argument(connector, name, ABSENT), least=0)
         for name in ("n_prev_actions", "n_prev_rewards")
     )
-    extended: dict[str, Features] = {"_orig_obs": features}
-    if actions:
-        parts: list[Node] = []
-        for at, (path, leaf) in enumerate(leaves(pipeline.action_space, sort=True)):
-            action = encode_leaf(
-                raw_action(path, leaf), Discrete(leaf.n) if isinstance(leaf, Discrete) else leaf
-            )
-            parts.append(flatten(earlier(action, f"previous_actions.{at}", actions)))
-        extended["prev_n_actions"] = numbers(concat(parts))
-    if rewards:
-        extended["prev_n_rewards"] = numbers(window(previous_reward(), "previous_rewards", rewards))
-    return extended
+    history = previous_actions_and_rewards(pipeline.action_space, actions, rewards)
+    return {"_orig_obs": features, **{f"prev_n_{name}": feature for name, feature in history.items()}}
 
 
 _STEPS = {

@@ -53,6 +53,7 @@ class Parts:
         if settings.rule("module_clips_log_std"):
             limit = settings.number("model.log_std_clip_param")
             log_std = clip(log_std, -limit, limit)
+            log_std.constants["log_std_clip"] = limit
         return concat([mean, log_std])
 
     def _tokenizer(self, x: Node, name: str, torch: str) -> Node:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from rlexport.errors import Error, brief
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
@@ -11,11 +12,14 @@ from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
 from rlexport.exporter.frontends.rllib.policy_stack.dict_order import in_slots
 from rlexport.exporter.frontends.rllib.settings import ABSENT
-from rlexport.exporter.graph.nodes import Node, apply, cast, clip, concat, flatten, literal, reshape
+from rlexport.exporter.graph.nodes import Node, apply, cast, clip, literal, reshape
 from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import (
     Feature,
     Features,
+    Transform,
+    apply_transforms,
+    concatenate,
     encoded,
     map_features,
     members,
@@ -46,21 +50,23 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
     parts, stored_filter = observed(space), _filter(context)
     preprocesses = not wrapped and _preprocesses(context)
     if preprocesses:
-        parts = map_features(in_slots(context, space, parts), lambda feature: _preprocess(context, feature))
-    if isinstance(parts, Feature) or not preprocesses:
-        if stored_filter:
-            parts = apply_filter(parts, stored_filter, context, training)
-        plain = isinstance(parts, Feature) and (
-            preprocesses or not isinstance(parts.leaf, Discrete | MultiDiscrete)
-        )
-        return ModelInput(space, parts, members(parts)[0].node if plain else None, _reward(context))
-
-    wide = stored_filter and any(member.node.dtype == "float64" for member in members(parts))
-    dtype = context.settings.rule("flat_observation_dtype") if wide else "float32"
-    slots = members(parts, sort=False)
-    whole = concat(flatten(cast(slot.node, dtype)) for slot in slots)
+        preprocessor = partial(map_features, change=partial(_preprocess, context))
+        parts = apply_transforms(parts, [partial(in_slots, context, space), preprocessor])
+    is_joined, slots = preprocesses and not isinstance(parts, Feature), members(parts, sort=False)
+    transforms: list[Transform] = []
+    if is_joined:
+        wide = stored_filter and any(slot.node.dtype == "float64" for slot in slots)
+        dtype = context.settings.rule("flat_observation_dtype") if wide else "float32"
+        transforms.append(partial(concatenate, dtype=dtype))
     if stored_filter:
-        whole = members(apply_filter(numbers(whole), stored_filter, context, training))[0].node
+        transforms.append(partial(apply_filter, stored=stored_filter, context=context, training=training))
+    result = apply_transforms(parts, transforms)
+    whole = members(result)[0].node
+    if not is_joined:
+        is_plain = isinstance(result, Feature) and (
+            preprocesses or not isinstance(result.leaf, Discrete | MultiDiscrete)
+        )
+        return ModelInput(space, result, whole if is_plain else None, _reward(context))
     pieces = dict(zip(map(id, slots), _pieces(whole, slots), strict=True))
     return ModelInput(space, map_features(parts, lambda slot: pieces[id(slot)]), whole, _reward(context))
 
