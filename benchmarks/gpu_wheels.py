@@ -11,7 +11,18 @@ import tomllib
 from benchmarks.gpu_check import ROOT, WHEELS
 
 # The machine has these, with their own dependencies.
-PRESENT = {"numpy", "onnx", "onnxruntime", "pytest", "safetensors", "torch"}
+PRESENT = {
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "pytest",
+    "safetensors",
+    "torch",
+    "ml_dtypes",
+    "mpmath",
+    "protobuf",
+    "sympy",
+}
 FOR_TESTS = ["gymnasium", "pytest-xdist"]
 MOST_BYTES = 50 * 10**6
 

@@ -1,7 +1,5 @@
 """Getting the tensors out of any checkpoint, even one that can't be converted."""
 
-import os
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from rlexport.exporter.frontends.rllib.tune.trials import fetched
 from rlexport.exporter.graph.writing import save_tensors
 from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.spaces import Array
+from rlexport.storage.atomic import new_files
 
 _MARK = {"written_by": "rlexport convert --weights-only"}
 
@@ -41,13 +40,8 @@ def write_weights(source: str, output: Path | None, options: ConvertOptions) -> 
     if target.exists() and not (options.overwrite and _is_ours(target)):
         advice = "Replace it with --overwrite, or choose" if _is_ours(target) else "Choose"
         raise Error("exists", f"{target} exists. {advice} another output with -o.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".rlexport-", dir=target.parent) as scratch:
-            save_tensors(Path(scratch, target.name), tensors, _MARK)
-            os.replace(Path(scratch, target.name), target)
-    except OSError as error:
-        raise Error("io", f"{target} can't be written: {error.strerror}.") from error
+    with new_files([target]) as (stage,):
+        save_tensors(stage, tensors, _MARK)
     return target, len(tensors)
 
 

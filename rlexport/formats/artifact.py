@@ -24,7 +24,7 @@ from rlexport.formats.spec import (
     decode_spec,
     spec_to_json,
 )
-from rlexport.storage.paths import StrPath, local_path
+from rlexport.storage.paths import StrPath, aside_path, local_path
 
 MAX_SPEC_BYTES = 2**28
 
@@ -81,11 +81,6 @@ def is_artifact(folder: Path) -> bool:
             return f'"{FORMAT}"'.encode() in file.read(MAX_SPEC_BYTES)
     except OSError:
         return False
-
-
-def aside_path(folder: Path) -> Path:
-    """Where an artifact waits while it is being replaced."""
-    return folder.parent / f".{folder.name}.rlexport-old"
 
 
 def read_spec(folder: Path) -> Spec:

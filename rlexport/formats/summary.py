@@ -31,6 +31,8 @@ def source_rows(source: Source) -> Rows:
 
 def policy_rows(policy: PolicySpec) -> Rows:
     remembered = [tensor.name.removeprefix("state.") for tensor in policy.state]
+    if policy.uses_reward:
+        remembered.append("the reward")
     wrappers = (
         f"{item.name}({', '.join(map(str, item.arguments.values()))})" for item in policy.env_wrappers
     )
@@ -40,7 +42,7 @@ def policy_rows(policy: PolicySpec) -> Rows:
         ("wrappers", ", ".join(wrappers)),
         ("action", f"{policy.action_space}, {policy.distribution}{_SCALING[policy.action_scaling]}"),
         *_network_rows(policy.layers),
-        ("remembers", ", ".join(remembered + ["the reward"] * policy.uses_reward)),
+        ("remembers", ", ".join(remembered)),
         *(("assumption", f"{item.message} Settle it with {item.settle}") for item in policy.assumptions),
         *(("deviation", message) for message in policy.deviations),
     ]

@@ -197,8 +197,8 @@ def _split(space: Space, value: Any, path: KeyPath) -> list[Any]:
         if value.keys() != space.spaces.keys():
             missing = [key for key in space.spaces if key not in value]
             unknown = [key for key in value if key not in space.spaces]
-            problems = [f"lacks {listing(missing)}"] * bool(missing)
-            problems += [f"has the unknown {listing(unknown)}"] * bool(unknown)
+            faults = {"lacks": missing, "has the unknown": unknown}
+            problems = [f"{fault} {listing(keys)}" for fault, keys in faults.items() if keys]
             raise Error(
                 "bad-observation",
                 f"{_field(path)} {' and '.join(problems)}. Its keys are {listing(space.spaces)}.",

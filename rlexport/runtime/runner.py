@@ -83,7 +83,9 @@ class Runner:
         self._input_names = [
             tensor_name("observation", path) for path, _ in leaves(self.spec.observation_space)
         ]
-        self._input_names += state_names + ["reward"] * self.uses_reward + ["noise"]
+        self._input_names += (
+            [*state_names, "reward", "noise"] if self.uses_reward else [*state_names, "noise"]
+        )
         try:
             weights = decode_tensors(bundle.weights, WEIGHTS_FILE) if state_names else {}
             self.initial_state = State(0, [weights[f"initial_{name}"] for name in state_names])

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from rlexport.errors import Error, brief, listing
-from rlexport.formats.artifact import aside_path
 from rlexport.formats.spec import SPEC_FILE
+from rlexport.storage.paths import aside_path
 
 PIN_FILE = "pin"
 _VERSION = re.compile(r"v?[0-9]{1,30}(\.[0-9]{1,30})*")

@@ -51,9 +51,11 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        jobs = [self.repository.follow] * bool(self.options.poll)
-        jobs += [self._pool_metrics] * bool(self.options.metrics_folder)
-        tasks = [asyncio.create_task(job()) for job in jobs]
+        tasks = []
+        if self.options.poll:
+            tasks.append(asyncio.create_task(self.repository.follow()))
+        if self.options.metrics_folder:
+            tasks.append(asyncio.create_task(self._pool_metrics()))
         try:
             yield
         finally:

@@ -45,3 +45,8 @@ def local_path(path: str | os.PathLike[str], user: str) -> Path:
         cause = getattr(error, "strerror", None) or error
         raise Error("io", f"The path {brief(text, 200)} can't be used: {cause}.") from error
     return found
+
+
+def aside_path(folder: Path) -> Path:
+    """Where an artifact waits while it is being replaced."""
+    return folder.parent / f".{folder.name}.rlexport-old"

@@ -1,12 +1,13 @@
 """One self-contained .onnx file, with its guide beside it."""
 
 import os
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.artifact import Bundle
@@ -16,6 +17,7 @@ from rlexport.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from rlexport.runtime.engines.program import read_tensor
 from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import replay_probes
+from rlexport.storage.atomic import new_files
 from rlexport.targets.manifest import describe_graph, encode_manifest
 from rlexport.targets.opsets import OLDEST_OPSET, lower_opset
 
@@ -37,23 +39,18 @@ def export_onnx(
     data = _self_contained(bundle, graph, opset)
     engine = OnnxRuntimeEngine(replace(bundle, graphs={graph: data}), EngineOptions(threads=1))
     replay_probes(bundle, engine, [graph])
-    _write(paths, [data, encode_manifest(bundle, opset=opset, **describe_graph(bundle, graph))])
+    with new_files(paths) as (model_file, manifest_file):
+        model_file.write_bytes(data)
+        manifest_file.write_bytes(encode_manifest(bundle, opset=opset, **describe_graph(bundle, graph)))
     return paths
 
 
 def _self_contained(bundle: Bundle, graph: GraphName, opset: int) -> bytes:
-    model = onnx.load_model_from_string(bundle.graphs[graph])
-    attached = (item.t for node in model.graph.node for item in node.attribute if item.HasField("t"))
-    external = [tensor for tensor in (*model.graph.initializer, *attached) if tensor.external_data]
-    arrays = [read_tensor(tensor, bundle.weights) for tensor in external]
-    if model.ByteSize() + sum(array.nbytes for array in arrays) > onnx.checker.MAXIMUM_PROTOBUF - 2**20:
-        raise Error(
-            "too-large", "One ONNX file holds at most 2 GB. Use the policy's folder in the artifact as it is."
-        )
-    for tensor, array in zip(external, arrays, strict=True):
-        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
-    lower_opset(model, opset)
-    onnx.helper.set_model_props(model, {"artifact": bundle.spec.id})
+    loaded = ir.from_proto(onnx.load_model_from_string(bundle.graphs[graph]))
+    _inline_weights(loaded.graph, bundle.weights, len(bundle.graphs[graph]))
+    lower_opset(loaded, opset)
+    loaded.metadata_props["artifact"] = bundle.spec.id
+    model = ir.to_proto(loaded)
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -61,6 +58,29 @@ def _self_contained(bundle: Bundle, graph: GraphName, opset: int) -> bytes:
             "unsupported", f"This policy is not valid in opset {opset}: {brief(str(error), 300)}"
         ) from error
     return bytes(model.SerializeToString(deterministic=True))
+
+
+def _inline_weights(graph: ir.Graph, weights: bytes, size: int) -> None:
+    """Put each external tensor's data into the graph, whose own size is `size`."""
+
+    def inlined(tensor: Any) -> Any:
+        nonlocal size
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        size += tensor.nbytes
+        if size > onnx.checker.MAXIMUM_PROTOBUF - 2**20:
+            raise Error(
+                "too-large",
+                "One ONNX file holds at most 2 GB. Use the policy's folder in the artifact as it is.",
+            )
+        return ir.tensor(read_tensor(ir.to_proto(tensor), weights), name=tensor.name)
+
+    for value in graph.initializers.values():
+        value.const_value = inlined(value.const_value)
+    for node in graph:
+        for item in list(node.attributes.values()):
+            if item.type == ir.AttributeType.TENSOR:
+                node.attributes.add(ir.AttrTensor(item.name, inlined(item.value)))
 
 
 def _check_free(paths: Sequence[Path], overwrite: bool) -> None:
@@ -71,20 +91,3 @@ def _check_free(paths: Sequence[Path], overwrite: bool) -> None:
             raise Error(
                 "exists", f"{path} exists. Replace it with --overwrite, or choose another output with -o."
             )
-
-
-def _write(paths: Sequence[Path], contents: Sequence[bytes]) -> None:
-    """Both are whole on disk before either takes its name."""
-    stages = [path.with_name(f".rlexport-new-{secrets.token_hex(4)}") for path in paths]
-    try:
-        paths[0].parent.mkdir(parents=True, exist_ok=True)
-        try:
-            for stage, content in zip(stages, contents, strict=True):
-                stage.write_bytes(content)
-            for stage, path in zip(stages, paths, strict=True):
-                stage.replace(path)
-        finally:
-            for stage in stages:
-                stage.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error("io", f"{paths[0]} can't be written: {error.strerror or error}.") from error

@@ -4,147 +4,142 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from rlexport.errors import Error
-from rlexport.formats.graph_check import OPSET
+from rlexport.formats.graph_check import OPERATORS, OPSET
 from rlexport.runtime.engines.geometry import pairs, split_sizes
-from rlexport.runtime.engines.program import constant_value, inferred_shapes
+from rlexport.runtime.engines.program import inferred_shapes
 
 OLDEST_OPSET = 15
 
 
-def lower_opset(model: onnx.ModelProto, opset: int) -> None:
-    """The model holds its own weights."""
+def lower_opset(model: ir.Model, opset: int) -> None:
+    """Rewrite a model that holds its own weights for an older opset, in place."""
     if opset == OPSET:
         return
-    rewriter = _Rewriter(model, opset)
-    for node in model.graph.node:
+    graph, rewriter = model.graph, _Rewriter(model, opset)
+    for node in list(graph):
         rewriter.rewrite(node)
-    del model.graph.node[:]
-    model.graph.node.extend(rewriter.nodes)
     # Runtimes warn of what nothing uses, such as axes that have become attributes.
-    used = {name for node in model.graph.node for name in node.input} | {
-        value.name for value in model.graph.output
-    }
-    for node in [
-        node for node in model.graph.node if node.op_type == "Constant" and node.output[0] not in used
-    ]:
-        model.graph.node.remove(node)
-    model.opset_import[0].version = opset
+    constants = [node.outputs[0] for node in graph if node.op_type == "Constant"]
+    for value in constants:
+        if not (value.uses() or value.is_graph_output()):
+            graph.remove(value.producer() or [])
+    graph.opset_imports[""] = opset
 
 
 class _Rewriter:
-    def __init__(self, model: onnx.ModelProto, opset: int) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self._opset, self._shapes = opset, inferred_shapes(model)
-        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._constants = {node.output[0]: node for node in model.graph.node if node.op_type == "Constant"}
-
-    def rewrite(self, node: onnx.NodeProto) -> None:
-        op, attributes = node.op_type, _attributes(node)
-        rules: dict[str, Callable[..., None]] = {
+    def __init__(self, model: ir.Model, opset: int) -> None:
+        self._graph, self._opset, self._shapes = model.graph, opset, inferred_shapes(ir.to_proto(model))
+        self._rules: dict[str, Callable[[ir.Node], None]] = {
+            **{op: self._reduce for op in OPERATORS if op.startswith("Reduce") and op != "ReduceSum"},
+            **dict.fromkeys(("ScatterElements", "ScatterND"), self._scatter),
             "Gemm": self._gemm,
             "Mish": self._mish,
             "Pad": self._pad,
             "Split": self._split,
         }
-        if self._opset < 17:
-            rules["LayerNormalization"] = self._layer_norm
-        if op.startswith("Reduce") and op != "ReduceSum":
-            self._reduce(node, **attributes)
-        elif op.startswith("Scatter"):
-            self._scatter(node, **attributes)
-        elif op in rules:
-            rules[op](node, **attributes)
-        else:
-            self._replace(node, op, *node.input, **attributes)
+        if opset < 17:
+            self._rules["LayerNormalization"] = self._layer_norm
 
-    def _reduce(self, node: onnx.NodeProto, noop_with_empty_axes: int = 0, **attributes: Any) -> None:
-        x, axes = [*node.input, ""][:2]
-        if axes and (listed := self._value(node, axes)):
-            attributes["axes"] = listed
-        elif noop_with_empty_axes:
-            raise self._refusal(node, "with noop_with_empty_axes")
-        self._replace(node, node.op_type, x, **attributes)
+    def rewrite(self, node: ir.Node) -> None:
+        if node.op_type in self._rules:
+            self._node = node
+            self._rules[node.op_type](node)
 
-    def _scatter(self, node: onnx.NodeProto, reduction: bytes = b"none", **attributes: Any) -> None:
-        if reduction in (b"max", b"min") or (reduction != b"none" and self._opset < 16):
-            raise self._refusal(node, "with this reduction")
-        if reduction != b"none":
-            attributes["reduction"] = reduction
-        self._replace(node, node.op_type, *node.input, **attributes)
-
-    def _gemm(self, node: onnx.NodeProto, **attributes: Any) -> None:
-        inputs = list(filter(None, node.input))
-        # ONNX Runtime 1.10 fuses a Gemm with its activation, and then rejects it unless it has a bias.
-        if len(inputs) == 2 and inputs[1] in self._initializers:
-            dtype = helper.tensor_dtype_to_np_dtype(self._initializers[inputs[1]].data_type)
-            inputs.append(self._constant(np.zeros(1, dtype)))
-        self._replace(node, "Gemm", *inputs, **attributes)
-
-    def _mish(self, node: onnx.NodeProto) -> None:
-        self._replace(node, "Mul", node.input[0], self._add("Tanh", self._add("Softplus", node.input[0])))
-
-    def _pad(self, node: onnx.NodeProto, **attributes: Any) -> None:
-        x, pads, value, axes = [*node.input, "", ""][:4]
+    def _reduce(self, node: ir.Node) -> None:
+        axes = self._value(_input(node, 1))
+        if _take(node, "noop_with_empty_axes") and not axes:
+            raise self._refusal("with noop_with_empty_axes")
         if axes:
-            margins = pairs(self._value(node, pads), len(self._shape(node)), self._value(node, axes))
-            pads = self._constant(np.array(margins, np.int64).T.ravel())
-        self._replace(node, "Pad", *filter(None, [x, pads, value]), **attributes)
+            node.attributes.add(ir.AttrInt64s("axes", axes))
+        node.resize_inputs(1)
 
-    def _split(self, node: onnx.NodeProto, num_outputs: int = 0, axis: int = 0) -> None:
-        inputs = list(filter(None, node.input))
-        # With no sizes, the older Split makes equal parts, and fails where it can't.
-        if num_outputs and node.input[0] in self._shapes and (size := self._shape(node)[axis]):
-            inputs.append(self._constant(np.array(split_sizes(size, num_outputs), np.int64)))
-        self._replace(node, "Split", *inputs, axis=axis)
+    def _scatter(self, node: ir.Node) -> None:
+        reduction = node.attributes.get_string("reduction", "none")
+        if reduction == "none":
+            _take(node, "reduction")
+        elif reduction in ("max", "min") or self._opset < 16:
+            raise self._refusal("with this reduction")
 
-    def _layer_norm(
-        self, node: onnx.NodeProto, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-    ) -> None:
-        x, scale, bias = [*node.input, ""][:3]
-        axes = list(range(axis, 0 if axis < 0 else len(self._shape(node))))
+    def _gemm(self, node: ir.Node) -> None:
+        """Add a bias of zero. ONNX Runtime 1.10 fuses a Gemm with its activation, and then needs one."""
+        kernel = node.inputs[1]
+        if _input(node, 2) is None and kernel and kernel.const_value:
+            _set_input(node, 2, self._constant(np.zeros(1, kernel.const_value.dtype.numpy())))
+
+    def _mish(self, node: ir.Node) -> None:
+        node.op_type = "Mul"
+        _set_input(node, 1, self._add("Tanh", self._add("Softplus", node.inputs[0])))
+
+    def _pad(self, node: ir.Node) -> None:
+        if axes := self._value(_input(node, 3)):
+            margins = pairs(self._value(node.inputs[1]), len(self._shape()), axes)
+            _set_input(node, 1, self._constant(np.array(margins, np.int64).T.ravel()))
+        node.resize_inputs(3 if _input(node, 2) else 2)
+
+    def _split(self, node: ir.Node) -> None:
+        """Give the sizes. Without them the older Split makes equal parts, and fails where it can't."""
+        count, axis = _take(node, "num_outputs"), node.attributes.get_int("axis", 0)
+        if count and (shape := self._known_shape()) and (size := shape[axis]):
+            _set_input(node, 1, self._constant(np.array(split_sizes(size, count), np.int64)))
+
+    def _layer_norm(self, node: ir.Node) -> None:
+        x, scale, bias = (_input(node, at) for at in range(3))
+        axis, epsilon = node.attributes.get_int("axis", -1), node.attributes.get_float("epsilon", 1e-5)
+        axes = list(range(axis, 0 if axis < 0 else len(self._shape())))
         centered = self._add("Sub", x, self._add("ReduceMean", x, axes=axes))
         variance = self._add("ReduceMean", self._add("Mul", centered, centered), axes=axes)
         spread = self._add("Sqrt", self._add("Add", variance, self._constant(np.float32(epsilon))))
         y = self._add("Mul", self._add("Div", centered, spread), scale)
-        op, inputs = ("Add", [y, bias]) if bias else ("Identity", [y])
-        self.nodes.append(helper.make_node(op, inputs, node.output[:1]))
+        last = ir.node("Add", [y, bias]) if bias else ir.node("Identity", [y])
+        ir.convenience.replace_nodes_and_values(
+            self._graph, node, [node], [last], node.outputs[:1], last.outputs
+        )
 
-    def _replace(self, node: onnx.NodeProto, op: str, /, *inputs: str, **attributes: Any) -> None:
-        self.nodes.append(helper.make_node(op, inputs, node.output, **attributes))
+    def _add(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Put a new node before the one that is being rewritten."""
+        new = ir.node(op, inputs, attributes)
+        self._graph.insert_before(self._node, new)
+        return new.outputs[0]
 
-    def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = f"lowered/{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op, inputs, [name], **attributes))
-        return name
+    def _constant(self, value: Any) -> ir.Value:
+        return self._add("Constant", value=ir.tensor(np.asarray(value)))
 
-    def _constant(self, value: Any) -> str:
-        return self._add("Constant", value=numpy_helper.from_array(np.asarray(value)))
+    def _value(self, value: ir.Value | None) -> list[int]:
+        if value is None:
+            return []
+        if (tensor := ir.convenience.get_const_tensor(value)) is None:
+            raise self._refusal("with computed axes")
+        return list(tensor.numpy().ravel().tolist())
 
-    def _value(self, node: onnx.NodeProto, name: str) -> list[int]:
-        if name in self._initializers:
-            array = numpy_helper.to_array(self._initializers[name])
-        elif name in self._constants:
-            given = _attributes(self._constants[name])
-            array = numpy_helper.to_array(given["value"]) if "value" in given else constant_value(given)
-        else:
-            raise self._refusal(node, "with computed axes")
-        return list(array.ravel().tolist())
+    def _known_shape(self) -> list[int | None] | None:
+        first = self._node.inputs[0]
+        return self._shapes.get(str(first and first.name))
 
-    def _shape(self, node: onnx.NodeProto) -> list[int | None]:
-        if node.input[0] not in self._shapes:
-            raise self._refusal(node, "on a tensor of unknown rank")
-        return self._shapes[node.input[0]]
+    def _shape(self) -> list[int | None]:
+        if (shape := self._known_shape()) is None:
+            raise self._refusal("on a tensor of unknown rank")
+        return shape
 
-    def _refusal(self, node: onnx.NodeProto, how: str) -> Error:
+    def _refusal(self, how: str) -> Error:
         return Error(
             "unsupported",
-            f"This policy uses {node.op_type} {how}, which opset {self._opset} lacks. Leave --opset off.",
+            f"This policy uses {self._node.op_type} {how}, which opset {self._opset} lacks. Leave --opset off.",
         )
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {item.name: helper.get_attribute_value(item) for item in node.attribute}
+def _input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def _set_input(node: ir.Node, index: int, value: ir.Value) -> None:
+    node.resize_inputs(max(index + 1, len(node.inputs)))
+    node.replace_input_with(index, value)
+
+
+def _take(node: ir.Node, attribute: str) -> Any:
+    """Remove an attribute, and return its value or None."""
+    found = node.attributes.pop(attribute, None)
+    return None if found is None else found.value

@@ -1,8 +1,6 @@
 """A SavedModel, as the next version in a folder that TensorFlow Serving can watch."""
 
 import logging
-import secrets
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from rlexport.runtime.engines.base import Engine
 from rlexport.runtime.engines.on_tensorflow import tf
 from rlexport.runtime.engines.on_tensorflow.graph import eagerly, trace
 from rlexport.runtime.probes import replay_probes
+from rlexport.storage.atomic import new_folder
 from rlexport.targets.manifest import describe_graph, encode_manifest
 
 _SIGNATURES: dict[GraphName, str] = {"act": "serving_default", "explore": "explore", "value": "value"}
@@ -26,24 +25,24 @@ _MANIFEST = Path("assets.extra", "rlexport.json")
 
 def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
     """Gives the version's folder and its guide. It has been loaded again, and has passed the probes."""
-    stage = output / f".rlexport-new-{secrets.token_hex(4)}"
     logging.getLogger("absl").addFilter(_worth_logging)
+    target = output / str(_next_version(output))
     try:
-        target = output / str(_next_version(output))
-        (stage / _MANIFEST).parent.mkdir(parents=True)
-        with eagerly(), tf.device("/CPU:0"):
-            _save(bundle, stage)
-            replay_probes(bundle, _Reloaded(bundle, stage))
-        signatures = {_SIGNATURES[name]: describe_graph(bundle, name) for name in bundle.graphs}
-        (stage / _MANIFEST).write_bytes(encode_manifest(bundle, signatures=signatures))
-        stage.rename(target)
-    except OSError as error:
-        raise Error("io", f"{output} can't be written: {error.strerror or error}.") from error
+        with new_folder(target, _require_absent) as stage:
+            (stage / _MANIFEST).parent.mkdir()
+            with eagerly(), tf.device("/CPU:0"):
+                _save(bundle, stage)
+                replay_probes(bundle, _Reloaded(bundle, stage))
+            signatures = {_SIGNATURES[name]: describe_graph(bundle, name) for name in bundle.graphs}
+            (stage / _MANIFEST).write_bytes(encode_manifest(bundle, signatures=signatures))
     except tf.errors.OpError as error:
         raise Error("io", f"TensorFlow can't write {output}: {error.message}") from error
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
     return [target, target / _MANIFEST]
+
+
+def _require_absent(version: Path) -> None:
+    if version.exists():
+        raise Error("exists", f"Something else has just written {version}. Export again.")
 
 
 def _next_version(output: Path) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import rlexport
@@ -32,10 +33,9 @@ def test_every_policy_plays_like_rllib_without_rlexport(converted, tmp_path, ops
 @pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"scatter by input"}))
 def test_lowering_keeps_the_answers(name, opset):
     model, inputs = SAMPLES[name]
-    lowered = onnx.ModelProto()
-    lowered.CopyFrom(model)
+    lowered = ir.from_proto(model)
     lower_opset(lowered, opset)
-    assert_same_arrays(on_onnxruntime(lowered, inputs), on_onnxruntime(model, inputs))
+    assert_same_arrays(on_onnxruntime(ir.to_proto(lowered), inputs), on_onnxruntime(model, inputs))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_lowering_keeps_the_answers(name, opset):
 )
 def test_what_an_old_opset_lacks_is_refused(body, words):
     with pytest.raises(rlexport.Error, match=f"{words}, which opset 15 lacks"):
-        lower_opset(model_of(body, {"x": real(1, 3)}), 15)
+        lower_opset(ir.from_proto(model_of(body, {"x": real(1, 3)})), 15)
 
 
 def test_the_command_writes_two_files_and_replaces_none(converted, tmp_path):

@@ -132,7 +132,7 @@ def concat(parts: Iterable[Node], axis: int = -1) -> Node:
 
 def reduce(op: str, x: Node, axis: int = -1, *, keep: bool = False) -> Node:
     axis %= len(x.shape)
-    shape = (*x.shape[:axis], *[1] * keep, *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], *([1] if keep else []), *x.shape[axis + 1 :])
     return apply(op, x, literal([axis + 1]), shape=shape, keepdims=int(keep))
 
 

@@ -1,46 +1,38 @@
-"""An exporter's ONNX as a flat graph of opset 18, with everything constant worked out."""
+"""The passes that make an exporter's ONNX a flat graph of our opset, with everything constant worked out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper, version_converter
+import onnx_ir as ir
+from onnx import version_converter
 
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.graph_check import IR_VERSION, OPERATORS, OPSET
 from rlexport.formats.spaces import Array
 from rlexport.runtime.engines.onnx_runtime import onnxruntime  # type: ignore[attr-defined]
 
+Feed = Mapping[str, Array]
 _SHAPE_ONLY = ("Shape", "Size")
 _BRANCHES = {"If", "Loop", "Scan", "Switch", "Merge", "StatelessIf", "While"}
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
-def simplify(data: bytes, feeds: Sequence[Mapping[str, Array]]) -> onnx.GraphProto:
-    """`feeds` are inputs at several batch sizes, which show what doesn't depend on that size."""
-    graph = _at_our_opset(onnx.load_model_from_string(data)).graph
+def simplify(data: bytes, feeds: Sequence[Feed]) -> ir.Graph:
+    """Run the passes until none applies, and refuse what an artifact may not hold.
+
+    `feeds` are inputs at several batch sizes, which show what doesn't depend on that size.
+    """
+    graph = ir.from_proto(_at_our_opset(onnx.load_model_from_string(data))).graph
+    _keep_only_structure(graph)
     _rewrite_erfc(graph)
     while True:
-        _prune(graph)
-        _refuse_operators(graph, but={"If", *filter(onnx.defs.has, _operators(graph))})
-        constants = _constants(graph, feeds)
-        nodes = [node for node in graph.node if not set(filter(None, node.output)) <= constants.keys()]
-        kept = {name for node in nodes for name in node.output}
-        graph.initializer.extend(
-            numpy_helper.from_array(array, name) for name, array in constants.items() if name not in kept
-        )
-        known = {tensor.name: tensor for tensor in graph.initializer}
-        settled = [node for node in nodes if node.op_type == "If" and node.input[0] in known]
-        _replace_nodes(
-            graph,
-            [
-                item
-                for node in nodes
-                for item in (_branch(graph, node, known[node.input[0]]) if node in settled else [node])
-            ],
-        )
-        if not settled:
-            _prune(graph)
+        _remove_unused(graph)
+        _refuse_operators(graph, but={"If", *(node.op_type for node in graph if onnx.defs.has(node.op_type))})
+        _fold_constants(graph, feeds)
+        if not _inline_settled_branches(graph):
+            _remove_unused(graph)
             _refuse_operators(graph, but=OPERATORS)
             return graph
 
@@ -57,12 +49,8 @@ def _at_our_opset(model: onnx.ModelProto) -> onnx.ModelProto:
         ) from error
 
 
-def _operators(graph: onnx.GraphProto) -> set[str]:
-    return {node.op_type for node in graph.node}
-
-
-def _refuse_operators(graph: onnx.GraphProto, but: set[str] | frozenset[str]) -> None:
-    found = _operators(graph) - but
+def _refuse_operators(graph: ir.Graph, but: set[str] | frozenset[str]) -> None:
+    found = {node.op_type for node in graph} - but
     if found & _BRANCHES:
         raise Error(
             "unsupported",
@@ -76,83 +64,119 @@ def _refuse_operators(graph: onnx.GraphProto, but: set[str] | frozenset[str]) ->
         )
 
 
-def _rewrite_erfc(graph: onnx.GraphProto) -> None:
-    """tf2onnx leaves GELU's Erfc in the graph, and ONNX has only Erf."""
-
-    def rewritten(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-        erf, one, typed = (f"{node.output[0]}/{part}" for part in ("erf", "one", "typed"))
-        yield helper.make_node("Erf", node.input, [erf])
-        yield helper.make_node("Constant", [], [one], value=numpy_helper.from_array(np.float32(1)))  # type: ignore[arg-type]
-        yield helper.make_node("CastLike", [one, erf], [typed])
-        yield helper.make_node("Sub", [typed, erf], node.output)
-
-    _replace_nodes(
-        graph,
-        [item for node in graph.node for item in (rewritten(node) if node.op_type == "Erfc" else [node])],
-    )
+def _keep_only_structure(graph: ir.Graph) -> None:
+    """Drop the exporter's other opsets, and its claims about shapes, which may hold for one batch size only."""
+    graph.opset_imports.clear()
+    graph.opset_imports[""] = OPSET
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    for node in graph:
+        for value in node.outputs:
+            value.shape = value.type = None
 
 
-def _needs(node: onnx.NodeProto) -> set[str]:
-    """Its inputs, and what its subgraphs take from outside."""
-    names = set(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        inside = {name for item in graph.node for name in _needs(item)} | {item.name for item in graph.output}
-        names |= inside - {name for item in graph.node for name in item.output}
-    return names - {""}
+def _rewrite_erfc(graph: ir.Graph) -> None:
+    """Replace Erfc with 1 - Erf. tf2onnx leaves GELU's in the graph, and ONNX has no such operator."""
+    for node in [node for node in graph if node.op_type == "Erfc"]:
+        tape = ir.tape.Tape()
+        erf = tape.op("Erf", node.inputs)
+        one = tape.op(
+            "CastLike", [tape.op("Constant", [], {"value": ir.tensor(np.array(1, np.float32))}), erf]
+        )
+        result = tape.op("Sub", [one, erf])
+        ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [result])
 
 
-def _replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-    del graph.node[:]
-    graph.node.extend(copies)
+def _remove_unused(graph: ir.Graph) -> None:
+    for node in reversed(graph):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            _remove(graph, node)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output()):
+            del graph.initializers[name]
 
 
-def _prune(graph: onnx.GraphProto) -> None:
-    needed, nodes = {item.name for item in graph.output}, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed |= _needs(node)
-            nodes.append(node)
-    _replace_nodes(graph, nodes[::-1])
-    for at in reversed(range(len(graph.initializer))):
-        if graph.initializer[at].name not in needed:
-            del graph.initializer[at]
-
-
-def _constants(graph: onnx.GraphProto, feeds: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """The tensors that the inputs' values never reach, and that come out the same at each batch size."""
-    stored = {tensor.name for tensor in graph.initializer}
-    inputs = [item for item in graph.input if item.name not in stored]
-    varying = {item.name for item in inputs}
-    candidates: list[str] = []
-    for node in graph.node:
-        if node.op_type.startswith(_RANDOM) or (node.op_type not in _SHAPE_ONLY and _needs(node) & varying):
-            varying.update(node.output)
+def _fold_constants(graph: ir.Graph, feeds: Sequence[Feed]) -> None:
+    """Replace a node with initializers if no input's value reaches it, and it gives the same at each batch size."""
+    varying, candidates = set(graph.inputs), list[ir.Value]()
+    for node in graph:
+        needs = {value for inner in _with_nested(node) for value in inner.inputs}
+        if node.op_type.startswith(_RANDOM) or (node.op_type not in _SHAPE_ONLY and needs & varying):
+            varying.update(node.outputs)
         else:
-            candidates += filter(None, node.output)
-    if not candidates:
-        return {}
-    outputs = [onnx.ValueInfoProto(name=name) for name in candidates]
-    model = helper.make_model(
-        helper.make_graph(graph.node, "constants", inputs, outputs, graph.initializer),
-        ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
-    )
+            candidates += [value for value in node.outputs if value.name]
+    constants = {
+        value: first
+        for value, first, *others in zip(candidates, *_evaluate(graph, candidates, feeds), strict=True)
+        if isinstance(first, np.ndarray)
+        and all(np.array_equal(first, other, equal_nan=True) for other in others)
+    }
+    for node in graph:
+        named = [value for value in node.outputs if value.name]
+        if constants.keys() >= set(named):
+            folded = [ir.val(value.name, const_value=ir.tensor(constants[value])) for value in named]
+            ir.convenience.replace_all_uses_with(named, folded, replace_graph_outputs=True)
+            _remove(graph, node)
+            for value in folded:
+                graph.register_initializer(value)
+
+
+def _inline_settled_branches(graph: ir.Graph) -> bool:
+    """Replace each If whose condition is constant with the side that it takes. Return whether there was one.
+
+    Exporters write such an If for `squeeze` where they don't know a size.
+    """
+    conditions = {node: node.inputs[0] for node in graph if node.op_type == "If"}
+    settled = {node: value.const_value for node, value in conditions.items() if value and value.const_value}
+    for node, condition in settled.items():
+        taken = node.attributes["then_branch" if condition.numpy().all() else "else_branch"].as_graph()
+        nodes, results, stored = list(taken), list(taken.outputs), list(taken.initializers.values())
+        taken.outputs.clear()
+        taken.initializers.clear()
+        taken.remove(nodes)
+        for value in stored:
+            graph.register_initializer(value)
+        copies = [
+            ir.node("Identity", [value], outputs=[ir.val(old.name)])
+            for value, old in zip(results, node.outputs, strict=True)
+        ]
+        graph.insert_before(node, [*nodes, *copies])
+        ir.convenience.replace_all_uses_with(
+            node.outputs, [copy.outputs[0] for copy in copies], replace_graph_outputs=True
+        )
+        _remove(graph, node)
+    return bool(settled)
+
+
+def _with_nested(node: ir.Node) -> list[ir.Node]:
+    """Return a node and the nodes of its subgraphs."""
+    subgraphs = (item.as_graph() for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH)
+    return [node, *(inner for subgraph in subgraphs for inner in subgraph.all_nodes())]
+
+
+def _remove(graph: ir.Graph, node: ir.Node) -> None:
+    for inner in _with_nested(node):
+        inner.resize_inputs(0)  # Or its inputs would still count as used.
+    graph.remove(node)
+
+
+def _evaluate(graph: ir.Graph, values: list[ir.Value], feeds: Sequence[Feed]) -> list[list[Any]]:
+    """Return these values for each feed."""
+    if not values:
+        return []
+    outputs, graph.outputs[:] = list(graph.outputs), values
+    model = ir.to_proto(ir.Model(graph, ir_version=IR_VERSION))
+    graph.outputs[:] = outputs
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        runs = [session.run(candidates, {item.name: feed[item.name] for item in inputs}) for feed in feeds]
+        return [
+            session.run(None, {value.name: feed[str(value.name)] for value in graph.inputs}) for feed in feeds
+        ]
     except Exception as error:  # Its exception classes share no base.
         raise does_not_run(error) from error
-    return {
-        name: first
-        for name, first, *others in zip(candidates, *runs, strict=True)
-        if isinstance(first, np.ndarray)
-        and all(np.array_equal(first, other, equal_nan=True) for other in others)
-    }
 
 
 def does_not_run(error: Exception) -> Error:
@@ -161,14 +185,3 @@ def does_not_run(error: Exception) -> Error:
         f"The traced graph does not run on ONNX Runtime: {brief(str(error), 400)}. If that is about a shape, "
         "take the batch size from x.shape[0] or use -1: a trace freezes what passes through len() or int().",
     )
-
-
-def _branch(
-    graph: onnx.GraphProto, node: onnx.NodeProto, condition: onnx.TensorProto
-) -> list[onnx.NodeProto]:
-    """The side that an If always takes. Exporters write one for `squeeze` where they don't know a size."""
-    side = "then_branch" if numpy_helper.to_array(condition).all() else "else_branch"
-    taken = next(attribute.g for attribute in node.attribute if attribute.name == side)
-    graph.initializer.extend(taken.initializer)
-    results = zip(taken.output, node.output, strict=True)
-    return [*taken.node, *(helper.make_node("Identity", [inner.name], [outer]) for inner, outer in results)]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+from onnx import numpy_helper
 
 from rlexport.exporter.graph.lowering import in_order
 from rlexport.exporter.graph.nodes import Node, literal, weight
@@ -13,40 +13,43 @@ from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array
 
 
-def embed(graph: onnx.GraphProto, inputs: Mapping[str, Node], stored: Mapping[str, Array]) -> dict[str, Node]:
+def embed(graph: ir.Graph, inputs: Mapping[str, Node], stored: Mapping[str, Array]) -> dict[str, Node]:
     """The graph's outputs by name. Only the caller knows their shapes and types.
 
     None of the exporter's names is kept: they count what else its process had made.
     """
-    nodes: dict[str, Node | None] = {"": None, **inputs}
-    for tensor in graph.initializer:
-        array = numpy_helper.to_array(tensor)
+    nodes: dict[ir.Value | None, Node | None] = {
+        None: None,
+        **{value: inputs[str(value.name)] for value in graph.inputs},
+    }
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        array = value.const_value.numpy()
         is_weight = array.dtype.kind == "f" and array.size > 1
-        nodes[tensor.name] = (
-            weight("", array, array.dtype.name) if is_weight else literal(array, array.dtype.name)
-        )
-    for item in graph.node:
+        nodes[value] = weight("", array, array.dtype.name) if is_weight else literal(array, array.dtype.name)
+    for item in graph:
         if item.op_type == "Identity":
-            nodes[item.output[0]] = nodes[item.input[0]]
+            nodes[item.outputs[0]] = nodes[item.inputs[0]]
             continue
-        node = Node(item.op_type, [nodes[name] for name in item.input], (), attributes=_attributes(item))
-        for index, name in enumerate(item.output):
-            result = Node("output", (node,), (), attributes={"index": index, "count": len(item.output)})
-            if name:
-                nodes[name] = node if len(item.output) == 1 else result
-    outputs = {item.name: found for item in graph.output if (found := nodes[item.name])}
+        node = Node(item.op_type, [nodes[value] for value in item.inputs], (), attributes=_attributes(item))
+        for index, value in enumerate(item.outputs):
+            result = Node("output", (node,), (), attributes={"index": index, "count": len(item.outputs)})
+            nodes[value] = node if len(item.outputs) == 1 else result
+    outputs = {str(value.name): found for value in graph.outputs if (found := nodes[value])}
     _name_weights(
         [node for node in in_order(outputs.values(), {}) if node.op == "weight" and not node.name], stored
     )
     return outputs
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    for name, value in values.items():
-        if isinstance(value, onnx.TensorProto):
-            values[name] = numpy_helper.from_array(numpy_helper.to_array(value))
-    return {name: value for name, value in values.items() if value != []}
+def _attributes(node: ir.Node) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, item in node.attributes.items():
+        if item.type == ir.AttributeType.TENSOR:
+            values[name] = numpy_helper.from_array(item.as_tensor().numpy())
+        elif item.value not in ([], ()):
+            values[name] = item.value
+    return values
 
 
 def _name_weights(weights: list[Node], stored: Mapping[str, Array]) -> None:
@@ -59,7 +62,7 @@ def _name_weights(weights: list[Node], stored: Mapping[str, Array]) -> None:
         assert node.value is not None
         same = (name for name in by_shape.get(node.shape, []) if np.array_equal(stored[name], node.value))
         found = next(same, None) if node.dtype == "float32" else None
-        node.name = (
-            tensor_name("model", (*found.replace("/", ".").split("."),)) if found else f"traced.{count}"
-        )
-        count += not found
+        if found:
+            node.name = tensor_name("model", tuple(found.replace("/", ".").split(".")))
+        else:
+            node.name, count = f"traced.{count}", count + 1

@@ -86,9 +86,10 @@ def _requests(policy: ServedPolicy, title: str, required: list[str], max_batch: 
         "rewards": _list(_REWARD),
         **options,
     }
+    needed_for_one = ["observation", "state"] if runner.stateful else ["observation"]
     return [
-        _object(title, one, ["observation", *["state"] * runner.stateful, *required]),
-        _object(f"{title}: batch", many, ["observations", *["states"] * runner.stateful, *required]),
+        _object(title, one, [*needed_for_one, *required]),
+        _object(f"{title}: batch", many, [*(f"{key}s" for key in needed_for_one), *required]),
     ]
 
 

@@ -23,13 +23,17 @@ def inputs_of(runner: Runner) -> list[Tensor]:
         Tensor(tensor_name("observation", path), tensor_dtype(leaf), leaf.shape)  # type: ignore[arg-type]
         for path, leaf in leaves(runner.spec.observation_space)
     ]
-    return [*inputs, *[STATE] * runner.stateful, *runner.spec.state, *[_REWARD] * runner.uses_reward]
+    if runner.stateful:
+        inputs += [STATE, *runner.spec.state]
+    return [*inputs, _REWARD] if runner.uses_reward else inputs
 
 
 def outputs_of(runner: Runner) -> list[Tensor]:
     graphs = runner.spec.graphs
     outputs = {tensor.name: tensor for graph in graphs.values() for tensor in graph.outputs}
-    return [*outputs.values(), *[Tensor("next_state", STATE.dtype, STATE.shape)] * runner.stateful]
+    if runner.stateful:
+        outputs["next_state"] = Tensor("next_state", STATE.dtype, STATE.shape)
+    return list(outputs.values())
 
 
 def row_artifacts(tensors: Mapping[str, Array], count: int) -> list[str | None]:

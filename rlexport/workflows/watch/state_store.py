@@ -52,7 +52,7 @@ class StateStore:
                     "exists", f"Another watcher holds {self._file}. Stop it, or choose another --name."
                 ) from error
             damaged = error.sqlite_errorcode in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
-            advice = " Delete it to start afresh: the published versions stay." * damaged
+            advice = " Delete it to start afresh: the published versions stay." if damaged else ""
             raise Error(
                 "corrupt" if damaged else "io", f"{self._file} can't be used: {error}.{advice}"
             ) from error

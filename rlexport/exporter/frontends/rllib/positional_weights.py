@@ -40,7 +40,10 @@ class _Survey(Weights):
             return
         first, second = self.stored[start:middle], self.stored[middle:]
         # Each layer is a kernel and a bias.
-        depths = {index: (len(first) - 1 - at) // 2 + (at // 2 < gap_after) for at, index in enumerate(first)}
+        depths = {
+            index: (len(first) - 1 - at) // 2 + (1 if at // 2 < gap_after else 0)
+            for at, index in enumerate(first)
+        }
         depths |= {index: (len(second) - 1 - at) // 2 + lead for at, index in enumerate(second)}
         self.stored[start:] = sorted(depths, key=lambda index: -depths[index])
 

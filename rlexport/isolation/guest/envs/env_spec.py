@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..spaces import from_gym
-from .adapters import SINGLE_AGENT, has_agents
-from .atari import emulator
+from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT, has_agents
+from rlexport.isolation.guest.envs.atari import emulator
+from rlexport.isolation.guest.spaces import from_gym
 
 
 def read_env_spec(env: Any, multi_agent: bool) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..channel import Channel, forward_logs
-from ..errors import Refusal, user_traceback
-from .adapters import MultiAgentAdapter, SingleAgentAdapter
-from .atari import AtariAdapter
-from .env_spec import read_env_spec
-from .making import is_env, make_env
+from rlexport.isolation.guest.channel import Channel, forward_logs
+from rlexport.isolation.guest.envs.adapters import MultiAgentAdapter, SingleAgentAdapter
+from rlexport.isolation.guest.envs.atari import AtariAdapter
+from rlexport.isolation.guest.envs.env_spec import read_env_spec
+from rlexport.isolation.guest.envs.making import is_env, make_env
+from rlexport.isolation.guest.errors import Refusal, user_traceback
 
 
 class VectorEnv:

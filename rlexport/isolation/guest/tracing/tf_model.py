@@ -10,10 +10,10 @@ from unittest import mock
 
 import tensorflow as tf
 
-from ..errors import Refusal
-from . import nests, tf_weights
-from .messages import ExportedGraph, TraceRequest
-from .traceable import TraceableModel, as_array
+from rlexport.isolation.guest.errors import Refusal
+from rlexport.isolation.guest.tracing import nests, tf_weights
+from rlexport.isolation.guest.tracing.messages import ExportedGraph, TraceRequest
+from rlexport.isolation.guest.tracing.traceable import TraceableModel, as_array
 
 tf1 = tf.compat.v1
 _SCOPE = "policy"

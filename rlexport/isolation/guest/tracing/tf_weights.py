@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any, Dict, List, Tuple
 
-from .messages import TraceRequest
-from .traceable import weights_mismatch
+from rlexport.isolation.guest.tracing.messages import TraceRequest
+from rlexport.isolation.guest.tracing.traceable import weights_mismatch
 
 _Pairs = List[Tuple[Any, Any]]
 _Groups = Dict[str, List[Tuple[str, Any]]]

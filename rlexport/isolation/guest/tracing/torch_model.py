@@ -10,12 +10,12 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from ..errors import Refusal
-from . import nests
-from .messages import ExportedGraph, TraceRequest
-from .torch_branches import refuse_branches
-from .torch_gaps import fill_exporter_gaps
-from .traceable import TraceableModel, as_array, weights_mismatch
+from rlexport.isolation.guest.errors import Refusal
+from rlexport.isolation.guest.tracing import nests
+from rlexport.isolation.guest.tracing.messages import ExportedGraph, TraceRequest
+from rlexport.isolation.guest.tracing.torch_branches import refuse_branches
+from rlexport.isolation.guest.tracing.torch_gaps import fill_exporter_gaps
+from rlexport.isolation.guest.tracing.traceable import TraceableModel, as_array, weights_mismatch
 
 _OPSETS = range(18, 8, -1)
 

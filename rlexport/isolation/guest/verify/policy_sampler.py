@@ -6,12 +6,12 @@ import copy
 import inspect
 from typing import Any
 
-from . import policy_files
-from .policy_worker import build_evolution, build_worker, recorded_action_space
-from .release import DEFAULT_ID, RELEASE, algorithm_class, lookup, replace
-from .replay import Script
-from .restoring import Restored, require_restored
-from .unpickling import Loader
+from rlexport.isolation.guest.verify import policy_files
+from rlexport.isolation.guest.verify.policy_worker import build_evolution, build_worker, recorded_action_space
+from rlexport.isolation.guest.verify.release import DEFAULT_ID, RELEASE, algorithm_class, lookup, replace
+from rlexport.isolation.guest.verify.replay import Script
+from rlexport.isolation.guest.verify.restoring import Restored, require_restored
+from rlexport.isolation.guest.verify.unpickling import Loader
 
 _SEND = "_process_policy_eval_results"  # Each sampler's step from the network's outputs to the environment.
 _DIST_INPUTS = ("q_values", "action_dist_inputs", "behaviour_logits")

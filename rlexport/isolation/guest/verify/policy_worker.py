@@ -9,9 +9,16 @@ import tempfile
 from types import SimpleNamespace
 from typing import Any
 
-from .policy_files import Saved
-from .release import DEFAULT_ID, RELEASE, defaults, lookup, replace, with_settings
-from .replay import MultiAgentReplay, Script, SingleAgentReplay, registered
+from rlexport.isolation.guest.verify.policy_files import Saved
+from rlexport.isolation.guest.verify.release import (
+    DEFAULT_ID,
+    RELEASE,
+    defaults,
+    lookup,
+    replace,
+    with_settings,
+)
+from rlexport.isolation.guest.verify.replay import MultiAgentReplay, Script, SingleAgentReplay, registered
 
 _NO_MORE = ("num_workers", "num_env_runners", "num_gpus", "num_gpus_per_worker", "num_gpus_per_env_runner")
 # None of these changes an action. A release gets those that it knows.

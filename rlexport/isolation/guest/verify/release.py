@@ -11,7 +11,7 @@ from unittest import mock
 import ray
 import ray.rllib
 
-from ..errors import Refusal
+from rlexport.isolation.guest.errors import Refusal
 
 RELEASE = tuple(int(part) for part in ray.__version__.split(".")[:2])
 DEFAULT_ID = "default_policy"

@@ -10,8 +10,8 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.tune.registry import register_env
 
-from ..errors import Refusal
-from .release import RELEASE, gym
+from rlexport.isolation.guest.errors import Refusal
+from rlexport.isolation.guest.verify.release import RELEASE, gym
 
 _GYMNASIUM = gym.__name__ == "gymnasium"
 
@@ -110,7 +110,8 @@ class SingleAgentReplay(gym.Env):  # type: ignore[misc]
         return (self._script.reset(), {}) if _GYMNASIUM else self._script.reset()
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        return (*self._script.step(action), *[False] * _GYMNASIUM, {})
+        result = self._script.step(action)
+        return (*result, False, {}) if _GYMNASIUM else (*result, {})
 
 
 class MultiAgentReplay(MultiAgentEnv):  # type: ignore[misc]
@@ -141,5 +142,7 @@ class MultiAgentReplay(MultiAgentEnv):  # type: ignore[misc]
     def step(self, actions: dict[Any, Any]) -> tuple[Any, ...]:
         agent = self._script.episode["agent"]
         observation, reward, done = self._script.step(actions[agent])
-        ends = [{agent: done, "__all__": done}] + [{agent: False, "__all__": False}] * _GYMNASIUM
+        ends = [{agent: done, "__all__": done}]
+        if _GYMNASIUM:
+            ends.append({agent: False, "__all__": False})
         return ({agent: observation}, {agent: reward}, *ends, {})

@@ -55,9 +55,8 @@ class TorchGraph:
         for step in steps:
             self._add_step(step)
         self._checks_indices = any(step.op == "AnyOf" for step in steps)
-        self._outputs = [
-            self._as(name, "device") for name in [*program.outputs, *[_STRAY] * self._checks_indices]
-        ]
+        names = [*program.outputs, _STRAY] if self._checks_indices else program.outputs
+        self._outputs = [self._as(name, "device") for name in names]
 
         needed = set(self._outputs)
         for call in reversed(self._calls):

@@ -110,7 +110,7 @@ def _in_order(context: Context) -> list[Connector]:
         space = stored.model_observation_space
         if not (len(means) == 1 and isinstance(space, Box) and means[0].shape == space.shape):
             after_history = len(means) > len(list(leaves(stored.observation_space or Discrete(1))))
-            order.insert(int(after_history), order.pop(2))
+            order.insert(1 if after_history else 0, order.pop(2))
     return [steps[kind] for kind in order if kind in steps]
 
 

@@ -85,7 +85,9 @@ class Parts:
             if normed:
                 scale, shift = self.weights.norm(rf"{torch}\.net\.mlp\.{index + 1}", "", width)
                 x = layer_norm(x, f"{name}.{at}.norm", scale, shift, NORM_EPSILON, function)
-            index += 1 + normed + (function != "linear")
+            index += 2 if normed else 1
+            if function != "linear":  # torch numbers the activations too.
+                index += 1
         return x
 
     def _cnn(self, x: Node, name: str, torch: str) -> Node:
@@ -102,5 +104,5 @@ class Parts:
             )
             pads = item.pads(x.shape[1:], may_crop=self.weights.is_torch)
             x = conv(x, f"{name}.conv.{at}", kernel, bias, item.stride, pads, function)
-            index += 1 + (function != "linear")
+            index += 1 if function == "linear" else 2
         return flatten(channels_last(x))

@@ -40,12 +40,10 @@ def atari_wrappers(context: Context, space: Space) -> tuple[Space, list[Wrapper]
         skips = "NoFrameskip" in name
     else:
         skips = settings.get("env_config.frameskip", None) == 1
-    wrappers = [
-        Wrapper("NoopReset", {"noop_max": 30}),
-        *[Wrapper("MaxAndSkip", {"skip": 4})] * skips,
-        Wrapper("EpisodicLife"),
-        Wrapper("FireReset"),
-        Wrapper("WarpFrame", {"size": size}),
-        *[Wrapper("FrameStack", {"frames": frames})] * (frames > 1),
-    ]
+    wrappers = [Wrapper("NoopReset", {"noop_max": 30})]
+    if skips:
+        wrappers.append(Wrapper("MaxAndSkip", {"skip": 4}))
+    wrappers += [Wrapper("EpisodicLife"), Wrapper("FireReset"), Wrapper("WarpFrame", {"size": size})]
+    if frames > 1:
+        wrappers.append(Wrapper("FrameStack", {"frames": frames}))
     return space if space.shape == wrapped.shape else wrapped, wrappers
