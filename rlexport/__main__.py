@@ -1,3 +1,5 @@
+"""`python -m rlexport`."""
+
 from rlexport.cli import main
 
 if __name__ == "__main__":

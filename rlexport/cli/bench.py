@@ -98,7 +98,7 @@ def _check_batches(bundle: "Bundle", batches: list[int] | None) -> list[int]:
 def _time_apart(
     bundle: "Bundle", options: EngineOptions, batches: list[int], seconds: float
 ) -> "list[Timing]":
-    """In a process of its own: a framework's threads and GPU memory would weigh on the next one."""
+    """Time one engine in a process of its own, since a framework's threads and GPU memory would weigh on the next."""
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 

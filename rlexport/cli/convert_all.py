@@ -23,7 +23,10 @@ from rlexport.formats.staging import staged
 
 
 def convert_all(source: str, output: Path | None, options: ConvertOptions) -> None:
-    """One failure doesn't stop the rest. What is converted already is kept, so a second run goes on from there."""
+    """Convert every checkpoint below a path, to OUTPUT/TRIAL/ITERATION.
+
+    One failure doesn't stop the rest. What is converted already is kept, so a second run goes on from there.
+    """
     failures: list[Error] = []
     kept = 0
     with fetched(source) as root:
@@ -94,7 +97,10 @@ class _Model:
         return True
 
     def _is_newer(self, number: int, checkpoint: Path) -> bool:
-        """By the time of each file's last change of any kind, which a copy can't carry over."""
+        """Return whether a version was written after the checkpoint's files last changed.
+
+        It goes by their ctime, which a copy can't carry over.
+        """
         try:
             files = [checkpoint, *checkpoint.rglob("*")]
             changed = max(path.stat().st_ctime_ns for path in files if not path.is_dir())
@@ -103,7 +109,10 @@ class _Model:
             return False
 
     def _free(self, wanted: int) -> int:
-        """`serve` answers with the highest number, so a later checkpoint never gets a lower one."""
+        """Return the wanted number if it is free and in order, else the next one.
+
+        `serve` answers with the highest number, so a later checkpoint never gets a lower one.
+        """
         if wanted > self._last and wanted not in self._taken:
             return wanted
         return max(self._taken) + 1

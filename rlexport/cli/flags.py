@@ -72,7 +72,10 @@ def read_pairs(option: str, items: list[str] | None, form: str = "KEY=VALUE") ->
 
 
 def read_settings(items: list[str] | None) -> dict[str, Any]:
-    """A value is JSON, or Python as in a training script, or else plain text."""
+    """Read the values of --set.
+
+    A value is JSON, or Python as in a training script, or else plain text.
+    """
     return {
         key: text if key == "ray_version" else _value(text)
         for key, text in read_pairs("--set", items).items()
@@ -89,7 +92,7 @@ def _value(text: str) -> Any:
 
 
 def read_env_config(text: str | None) -> dict[str, Any] | None:
-    """JSON, or a dict as in a training script."""
+    """Read --env-config: JSON or a dict as in a training script, given as text or in a file."""
     if text is None:
         return None
     content: str | bytes = text.strip()

@@ -38,7 +38,7 @@ def serve(
 
 
 def _prepare(source: str, strict: bool, stack: ExitStack) -> Path:
-    """A folder that the server can read. A checkpoint is converted into a temporary one."""
+    """Return a folder that the server can read. A checkpoint is converted into a temporary one."""
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.server.folders import find_models, is_empty
 

@@ -52,7 +52,10 @@ def command_line(*words: object) -> str:
 
 
 def print_summary(source: "Source", policies: "Mapping[str, PolicySpec]") -> None:
-    """Policies that differ only in their weights and their agents are shown once."""
+    """Print the source and each policy.
+
+    Policies that differ only in their weights and their agents are shown once.
+    """
     from rlexport.formats.summary import Rows, policy_rows, source_rows
 
     print_rows(source_rows(source))
@@ -105,7 +108,7 @@ def show_logs(level: str) -> None:
 
 @contextmanager
 def stdout_kept_clean() -> Iterator[None]:
-    """What an environment prints, even from C, goes to stderr."""
+    """Send what an environment prints, even from C, to stderr."""
     kept = os.dup(1)
     os.dup2(2, 1)
     try:

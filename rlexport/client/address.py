@@ -43,7 +43,10 @@ class Address:
         return cls(parts.scheme, host, parts.netloc + path, api_key, timeout)
 
     def url(self, protocol: str, path: str) -> str:
-        """`protocol` is "http" or "ws"."""
+        """Return the URL of a path.
+
+        `protocol` is "http" or "ws".
+        """
         return f"{protocol}{'s' if self.scheme in ('https', 'wss') else ''}://{self.root}{path}"
 
     @property

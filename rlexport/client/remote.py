@@ -60,7 +60,7 @@ class Served:
         self._reader = ObservationReader(self.policy.observation_space)
 
     def observation(self, obs: Observation) -> Any:
-        """Checked here, since only arrays of numbers can be sent."""
+        """Check an observation and return it as arrays, since only those can be sent."""
         return self._nest(self._reader.read(obs))
 
     def observations(self, batch: Any) -> Any:
@@ -192,7 +192,7 @@ class RemotePolicy(Policy):
         )
 
     def _author_of(self, reply: Message) -> Served:
-        """The version that answered a message with no state, which is the one that the server now prefers."""
+        """Return the version that answered a message with no state, which is the one that the server now prefers."""
         served = self._served
         if reply["version"] != served.version:
             served = self._version(reply["version"])
@@ -208,7 +208,10 @@ class RemotePolicy(Policy):
 
 
 class RemoteEpisode(Episode):
-    """Over HTTP, `_state` goes with every step. Over a WebSocket it only begins the episode on a socket."""
+    """An episode on a server.
+
+    Over HTTP, `_state` goes with every step. Over a WebSocket it only begins the episode on a socket.
+    """
 
     _policy: RemotePolicy
 

@@ -127,7 +127,10 @@ class Transport:
                     raise
 
     def release(self, socket: Socket) -> None:
-        """Takes no lock, because the garbage collector calls it."""
+        """Put a socket back for reuse.
+
+        It takes no lock, because the garbage collector calls it.
+        """
         self._idle.append(socket)
 
     def close(self) -> None:

@@ -84,7 +84,10 @@ def convert_source(checkpoint: Any, output: StrPath | None, options: ConvertOpti
 
 
 def _default_output(source: Source, checkpoint: Path | None) -> Path:
-    """Such as ppo-cartpole-v1. A checkpoint's own name, such as checkpoint_000012, says too little."""
+    """Return a folder named after the run, such as ppo-cartpole-v1.
+
+    A checkpoint's own name, such as checkpoint_000012, says too little.
+    """
     env = (source.env or "policy").rpartition(".")[2]
     name = re.sub(r"[^a-z0-9]+", "-", f"{source.algorithm}-{env}".lower()).strip("-")
     if checkpoint and Path.cwd().is_relative_to(checkpoint.resolve()):

@@ -14,7 +14,10 @@ _ALIASES = {"model_config": "model", "_model_config": "model", "policy_model_con
 
 @dataclass(frozen=True)
 class ConvertOptions(Options):
-    """Once made, `policies` is a list, `settings` has dotted keys, and `agents` maps text to text."""
+    """What the user adds to a source's files.
+
+    Once made, `policies` is a list, `settings` has dotted keys, and `agents` maps text to text.
+    """
 
     policies: Sequence[str] = option(
         None, "Convert only this policy. Repeatable.", "ID", flag="--policy", repeatable=True

@@ -75,7 +75,7 @@ class Bundle:
 
 
 def is_artifact(folder: Path) -> bool:
-    """Whether the folder says that it is one, damaged or not."""
+    """Return whether the folder says that it is one, damaged or not."""
     try:
         with open(folder / SPEC_FILE, "rb") as file:
             return f'"{FORMAT}"'.encode() in file.read(MAX_SPEC_BYTES)

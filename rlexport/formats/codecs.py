@@ -20,7 +20,7 @@ _NUMBER_DTYPE = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 
 
 def encode_json(value: Any) -> bytes:
-    """Strict JSON. Numbers that it has no form for become "inf", "-inf" and "nan"."""
+    """Encode strict JSON. Numbers that it has no form for become "inf", "-inf" and "nan"."""
     data = _JSON_ENCODER.encode(value)
     # msgspec writes those numbers as null, so most values need no second look.
     return _JSON_ENCODER.encode(_spelled_out(value)) if b"null" in data else data
@@ -40,7 +40,10 @@ def decode_json(data: bytes | str) -> Any:
 
 
 def encode_msgpack(value: Any, *, plain: bool = False) -> bytes:
-    """Arrays become msgpack-numpy's maps, or with `plain`, lists."""
+    """Encode msgpack.
+
+    Arrays become msgpack-numpy's maps, or with `plain`, lists.
+    """
     return (_PLAIN_MSGPACK_ENCODER if plain else _MSGPACK_ENCODER).encode(value)
 
 

@@ -10,13 +10,13 @@ _RESERVED_ON_WINDOWS = re.compile(r"con|prn|aux|nul|(com|lpt)\d")
 
 
 def folder_name(text: str) -> str:
-    """A name that no other text gets, even on a disk that ignores case."""
+    """Return a name that no other text gets, even on a disk that ignores case."""
     plain = re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,63}", text) and not _RESERVED_ON_WINDOWS.fullmatch(text)
     return _escape(text, keep=bool(plain)).lower()
 
 
 def tensor_name(prefix: str, path: KeyPath) -> str:
-    """The graph's name for one leaf of a space, such as `observation.board`."""
+    """Return the graph's name for one leaf of a space, such as `observation.board`."""
     keys = [str(key) for key in path]
     return ".".join(
         [prefix, *(_escape(key, keep=bool(re.fullmatch(r"[\w-]{1,64}", key, re.A))) for key in keys)]

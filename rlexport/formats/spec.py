@@ -132,7 +132,7 @@ class Spec(_Part, frozen=True):
     checksum: str
 
     def choose_policy(self, wanted: str | int | None) -> str:
-        """The id of the wanted policy, of the wanted agent's, or of the only one."""
+        """Return the id of the wanted policy, of the wanted agent's, or of the only one."""
         if wanted is None and len(self.policies) == 1:
             return next(iter(self.policies))
         if wanted is None:
@@ -178,7 +178,7 @@ def artifact_id(files: Mapping[str, File], policies: Mapping[str, Any]) -> str:
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
-    """The content of spec.json, with its checksum."""
+    """Return the content of spec.json, with its checksum."""
     content: dict[str, Any] = json.loads(msgspec.json.encode(spec))
     return {**content, "checksum": _checksum(content)}
 

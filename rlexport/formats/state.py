@@ -56,7 +56,7 @@ class StateCodec:
 
 
 def artifact_of(text: object) -> str:
-    """The id of the artifact that began this episode."""
+    """Return the id of the artifact that began this episode."""
     return bytes(_HEADER.unpack_from(_checked_body(text))[1]).hex()
 
 

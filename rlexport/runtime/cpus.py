@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The host's count would oversubscribe a container with a CPU limit."""
+    """Return how many cores this process may use.
+
+    The host's count would oversubscribe a container with a CPU limit.
+    """
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:

@@ -44,7 +44,7 @@ class Examination(NamedTuple):
 
 
 def working_pairs() -> list[tuple[str, str]]:
-    """Each (engine, device) that works here. It imports every framework, which takes seconds."""
+    """Return each (engine, device) that works here. It imports every framework, which takes seconds."""
     return [(found.engine, found.device) for found in examine().findings if found.problem is None]
 
 

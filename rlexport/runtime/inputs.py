@@ -108,7 +108,10 @@ class _LeafReader:
 
 
 def _whole_range(leaf: Leaf) -> tuple[Any, Any]:
-    """A Box is held to its type, not its bounds: RLlib accepts values outside them."""
+    """Return the least and the greatest whole number that a leaf takes.
+
+    A Box is held to its type, not its bounds: RLlib accepts values outside them.
+    """
     if isinstance(leaf, Discrete):
         return leaf.start, leaf.start + leaf.n - 1
     if isinstance(leaf, MultiDiscrete):
@@ -124,7 +127,7 @@ def _first(mask: Array) -> str:
 
 
 class ObservationReader:
-    """Its results are in the order of `leaves(space)`."""
+    """Checks observations, and turns each into one array for each leaf, in the order of `leaves(space)`."""
 
     def __init__(self, space: Space) -> None:
         self._space = space

@@ -59,7 +59,7 @@ class LocalPolicy(Policy):
         self._runner = Runner(bundle, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the files' bytes, so it needs no path and no framework object."""
+        """Pickle the files' bytes, so that no path and no framework object is needed."""
         return LocalPolicy, (self._runner.bundle, self._runner.options)
 
     @property

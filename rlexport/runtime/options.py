@@ -70,7 +70,7 @@ class EngineOptions(Options):
 
 
 def read_cap(text: str, total: int) -> int:
-    """The bytes that a size such as 2GiB or 25% allows, on a GPU with `total` bytes."""
+    """Return the bytes that a size such as 2GiB or 25% allows, on a GPU with `total` bytes."""
     found = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*(%|[a-z]+)\s*", str(text).lower())
     number, unit = (float(found[1]), found[2]) if found else (0, "")
     if unit == "%" and 0 < number <= 100:

@@ -28,16 +28,16 @@ class Episode(ABC):
         self._policy, self._explore, self._seed = policy, explore, seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle goes on from this step, apart from the original."""
+        """Pickle the state, so that a copy goes on from this step, apart from the original."""
         return _resume, (self._policy, self._explore, self._seed, self.state)
 
     @abstractmethod
     def act(self, obs: Observation, reward: float | None = None) -> Action:
-        """The next action. `reward` is what the previous one earned."""
+        """Return the next action. `reward` is what the previous one earned."""
 
     @abstractmethod
     def decide(self, obs: Observation, reward: float | None = None) -> Decision:
-        """Like `act`, with the distribution's inputs and the value."""
+        """Return the next action with the distribution's inputs and the value."""
 
     @property
     @abstractmethod
@@ -115,21 +115,21 @@ class Policy(ABC):
 
     @abstractmethod
     def act(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Action:
-        """The action for one observation, as `env.step` takes it."""
+        """Return the action for one observation, as `env.step` takes it."""
 
     @abstractmethod
     def decide(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Decision:
-        """Like `act`, with the distribution's inputs and the value."""
+        """Return the action with the distribution's inputs and the value."""
 
     @abstractmethod
     def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Action]:
-        """One action for each observation. Row i of a seeded batch draws from (seed, i)."""
+        """Return one action for each observation. Row i of a seeded batch draws from (seed, i)."""
 
     @abstractmethod
     def decide_batch(
         self, observations: Any, *, explore: bool = False, seed: int | None = None
     ) -> list[Decision]:
-        """One Decision for each observation."""
+        """Return one Decision for each observation."""
 
     @abstractmethod
     def episode(self, *, explore: bool = False, seed: int | None = None) -> Episode:
@@ -145,7 +145,7 @@ class Policy(ABC):
         self.close()
 
     def __deepcopy__(self, memo: object) -> Self:
-        """It never changes, so a copied Episode shares it."""
+        """Return the policy itself. It never changes, so a copied Episode shares it."""
         return self
 
     def _require_stateless(self) -> None:

@@ -20,7 +20,7 @@ REDUCED_TOLERANCE = 0.1
 
 
 def row_differences(found: Array, expected: Array) -> Array:
-    """Each row's largest difference, relative to the larger of 1 and the size of that row's numbers.
+    """Return each row's largest difference, relative to the larger of 1 and the size of that row's numbers.
 
     A sum's rounding error follows the size of its terms, which the row shows and one small result does not.
     """
@@ -38,7 +38,7 @@ def row_differences(found: Array, expected: Array) -> Array:
 def probe_differences(
     bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] | None = None, *, every_size: bool = True
 ) -> dict[str, float]:
-    """The largest difference in each output, by `graph/output`."""
+    """Return the largest difference in each output, by `graph/output`."""
     probes = decode_tensors(bundle.probes, PROBES_FILE)
     batches = [probes]
     batches += [

@@ -170,7 +170,7 @@ class Runner:
         return self._run(self._call_row, inputs, explore, value)
 
     def action(self, result: StepResult, row: int) -> Any:
-        """One row's action, as `env.step` takes it."""
+        """Return one row's action, as `env.step` takes it."""
         if not self._nested_action:
             return self._action_makers[0](result.action_leaves[0], row)
         parts = zip(self._action_makers, result.action_leaves, strict=True)
@@ -223,7 +223,7 @@ class Runner:
 
 
 def overflowed_rows(result: StepResult) -> list[int]:
-    """The rows whose action means nothing. An argmax over NaN would look like any other action."""
+    """Return the rows whose action means nothing. An argmax over NaN would look like any other action."""
     # A sample can overflow although its distribution's inputs are finite.
     if all_finite(result.dist_inputs) and (result.logp is None or all(map(all_finite, result.action_leaves))):
         return []
@@ -260,7 +260,7 @@ def _action_maker(leaf: Leaf) -> Callable[[Array, int], Any]:
 
 
 def uniform_noise(seed: int | None, step: int, rows: range, width: int) -> Array:
-    """Numbers in [0, 1), `width` for each row.
+    """Return numbers in [0, 1), `width` for each row.
 
     Seeded ones depend on the seed, the step and the row alone, so they are the same in any batch and on any
     replica. Others come from the system, so forked processes never share them.

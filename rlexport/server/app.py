@@ -124,6 +124,6 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 def _own_path(scope: Scope) -> str:
-    """Without the prefix under which the app is mounted."""
+    """Return the request's path without the prefix under which the app is mounted."""
     path: str = scope["path"]
     return path.removeprefix(scope.get("root_path", "").rstrip("/"))

@@ -16,7 +16,7 @@ Stamp = tuple[tuple[int, ...], ...]
 
 
 def find_models(path: Path) -> dict[str, Path]:
-    """Each model's folder, by name. The path is a model, or a folder of them."""
+    """Return each model's folder, by name. The path is a model, or a folder of them."""
     if not path.is_dir():
         return {}
     if find_versions(path):
@@ -25,7 +25,7 @@ def find_models(path: Path) -> dict[str, Path]:
 
 
 def find_versions(model: Path) -> dict[str | None, Path]:
-    """Each version's folder, newest first. An artifact that is itself the model has no version name."""
+    """Return each version's folder, newest first. An artifact that is itself the model has no version name."""
     if _has_spec(model):
         return {None: model}
     found = [child for child in _children(model) if _VERSION.fullmatch(child.name) and _has_spec(child)]
@@ -37,7 +37,7 @@ def version_number(label: str) -> tuple[int, ...]:
 
 
 def match_version(wanted: str, labels: list[str]) -> str | None:
-    """The label itself, or else the one with its number, so that 7 finds 000007."""
+    """Return the label itself, or else the one with its number, so that 7 finds 000007."""
     if wanted in labels:
         return wanted
     number = version_number(wanted)
@@ -62,7 +62,7 @@ def read_pin(model: Path, labels: list[str]) -> str | None:
 
 
 def is_empty(path: Path) -> bool:
-    """Whether this is a folder that may yet get its first model."""
+    """Return whether this is a folder that may yet get its first model."""
     for _, folders, files in os.walk(path):
         folders[:] = [name for name in folders if not name.startswith(".")]
         if any(not name.startswith(".") for name in files):
@@ -71,12 +71,12 @@ def is_empty(path: Path) -> bool:
 
 
 def spec_stamp(folder: Path) -> Stamp:
-    """Changes when the artifact does, since its spec holds every file's hash."""
+    """Return a value that changes when the artifact does, since its spec holds every file's hash."""
     return _stamp([folder / SPEC_FILE])
 
 
 def files_stamp(folder: Path) -> Stamp:
-    """Changes while an artifact is being copied or repaired."""
+    """Return a value that changes while an artifact is being copied or repaired."""
     return _stamp(sorted([*folder.glob("*"), *folder.glob("*/*")]))
 
 
@@ -92,7 +92,10 @@ def _stamp(paths: list[Path]) -> Stamp:
 
 
 def _has_spec(folder: Path) -> bool:
-    """Between the two renames of a replacement, only the old artifact is there, under another name."""
+    """Return whether the folder holds an artifact, or is having one replaced.
+
+    Between the two renames of a replacement, only the old artifact is there, under another name.
+    """
     return any(os.path.isfile(place / SPEC_FILE) for place in (folder, aside_path(folder), folder))
 
 

@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 
 async def find_step(repository: Repository, request: ActRequest) -> tuple[ServedPolicy, State]:
-    """The policy that answers, and the state that it starts from."""
+    """Return the policy that answers, and the state that it starts from."""
     token = request.state
     if isinstance(token, str):
         policy = await repository.find(request.model, request.label, request.policy, artifact_of(token))

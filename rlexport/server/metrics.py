@@ -70,7 +70,10 @@ class Metrics:
         return self._policies.setdefault((model, policy), PolicyMetrics())
 
     def count_request(self, route: str, model: str, status: int, seconds: float) -> None:
-        """The labels must come from the server's own short lists, never from a request."""
+        """Count a request.
+
+        The labels must come from the server's own short lists, never from a request.
+        """
         key = route, model, status
         if key not in self._requests:
             self._requests[key] = _Histogram(_SECONDS)

@@ -73,7 +73,10 @@ class ServedVersion:
 
 
 def _threads(bundle: Bundle, options: ServerOptions) -> int | None:
-    """A small network takes less time than waking a second thread does."""
+    """Return the threads for one batch.
+
+    A small network takes less time than waking a second thread does.
+    """
     numbers = sum(math.prod(leaf.shape) for _, leaf in leaves(bundle.policy.observation_space))
     small = len(bundle.weights) < _SMALL_WEIGHTS and numbers < _SMALL_OBSERVATION
     return options.engine.threads or (1 if small else options.cores)
@@ -155,7 +158,7 @@ class Model:
         self.pinned = pin is not None
 
     def load_earlier(self) -> None:
-        """For a new process, which may be sent the episodes that others began."""
+        """Load the versions before the default, for a new process, which may be sent the episodes that others began."""
         number = folders.version_number(self.default.label)
         earlier = [item for item in self.stored if folders.version_number(item.label) < number]
         self._recent = [*self._recent, *filter(None, map(self._load, earlier[: self._options.keep]))]
@@ -167,7 +170,10 @@ class Model:
         return version
 
     def find(self, version: str | None, artifact: str | None) -> ServedVersion | Stored | None:
-        """`version` is a label or an artifact's id; `artifact` is the id in an episode's state."""
+        """Return the version that a request means, in memory or on disk.
+
+        `version` is a label or an artifact's id; `artifact` is the id in an episode's state.
+        """
         label = version and folders.match_version(version, self.labels)
         for item in self._every():
             if artifact in (None, item.artifact) and (
@@ -177,7 +183,9 @@ class Model:
         return None
 
     def _every(self) -> list[ServedVersion | Stored]:
-        """The disk before memory, where a label may also name an artifact that has since been replaced."""
+        """Return every version: the disk before memory, where a label may also name an artifact that has since
+        been replaced.
+        """
         return [self.default, *self.stored, *self.loaded]
 
     def _in_memory(self, item: Stored) -> ServedVersion | None:

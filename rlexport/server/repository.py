@@ -89,7 +89,10 @@ class Repository:
                 self._rested = now + min(_PAUSE + 2 * (now - self._looked), _LONGEST_PAUSE)
 
     async def follow(self) -> None:
-        """Polling, unlike file events, also works on network disks and through swapped symlinks."""
+        """Look at the disk again and again.
+
+        Polling, unlike file events, also works on network disks and through swapped symlinks.
+        """
         while True:
             await asyncio.sleep(self._options.poll)
             await self.refresh()

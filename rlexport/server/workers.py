@@ -111,7 +111,10 @@ def _no_port(host: str, port: int, error: Exception) -> Error:
 
 
 class _Supervisor:
-    """uvicorn's own would open the port with the first worker, and restart for ever one that can't load."""
+    """Starts the workers, opens the port once all have loaded, and replaces any that ends.
+
+    uvicorn's own would open the port with the first worker, and restart for ever one that can't load.
+    """
 
     def __init__(self, options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> None:
         self._options, self._process, self._listener = options, process, listener
@@ -181,7 +184,7 @@ class _Supervisor:
 
 
 def _work(options: ServerOptions, process: ProcessOptions, listener: socket.socket, pipe: Any) -> None:
-    """A worker's life. Signals come through the pipe, which also shows when the supervisor has died."""
+    """Run one worker. Signals come through the pipe, which also shows when the supervisor has died."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     from rlexport.server.app import create_app
     from rlexport.server.http.server import Worker

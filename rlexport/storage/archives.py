@@ -20,13 +20,13 @@ _CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 
 
 def archive_stem(name: str) -> str | None:
-    """An archive's name without its suffix, or None. `.keras` and `.pt` files are zips, but not archives."""
+    """Return an archive's name without its suffix, or None. `.keras` and `.pt` files are zips, but not archives."""
     found = _SUFFIX.search(name)
     return (name[: found.start()].strip(".") or "archive") if found else None
 
 
 def place_below(folder: Path, name: str) -> Path:
-    """Where a stored name goes. Some Windows tools store backslashes, and `tar -P` a leading slash."""
+    """Return where a stored name goes. Some Windows tools store backslashes, and `tar -P` a leading slash."""
     parts = [part for part in re.split(r"[\\/]", name) if part not in ("", ".")]
     escapes = any(part == ".." or "\0" in part or PureWindowsPath(part).drive for part in parts)
     if escapes or len(parts) > MAX_DEPTH:
@@ -81,7 +81,10 @@ class _Metered(io.RawIOBase):
 
 
 def unpack(archive: Path, folder: Path, name: str) -> None:
-    """`name` is what messages call the archive."""
+    """Unpack an archive into a new folder.
+
+    `name` is what messages call the archive.
+    """
     import lzma
     import tarfile
     import zipfile

@@ -104,7 +104,10 @@ def _scratch_path(target: Path) -> Path:
 
 
 def _sync(folder: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the content."""
+    """Flush a folder's files to the disk.
+
+    Without this, a power cut could keep the rename and lose the content.
+    """
     for path in folder.rglob("*"):
         if path.is_file():
             with open(path, "rb+") as file:

@@ -49,7 +49,7 @@ def _is_archive(path: Path) -> bool:
 
 
 def _only_folder(folder: Path) -> Path:
-    """Most archives hold one folder, and then that is what they stand for."""
+    """Return the one folder that an archive holds, as most do, or else the unpacked archive itself."""
     items = [item for item in folder.iterdir() if item.name not in ("__MACOSX", ".DS_Store")]
     return items[0] if len(items) == 1 and items[0].is_dir() else folder
 

@@ -48,5 +48,5 @@ def local_path(path: str | os.PathLike[str], user: str) -> Path:
 
 
 def aside_path(folder: Path) -> Path:
-    """Where an artifact waits while it is being replaced."""
+    """Return where an artifact waits while it is being replaced."""
     return folder.parent / f".{folder.name}.rlexport-old"

@@ -21,7 +21,10 @@ _FROM_SPEC = (
 
 
 def encode_manifest(bundle: Bundle, **rest: object) -> bytes:
-    """`rest` is what the format adds: `describe_graph` for each graph that it holds."""
+    """Return the manifest as JSON.
+
+    `rest` is what the format adds: `graph_entry` for each graph that it holds.
+    """
     entry = spec_to_json(bundle.spec)["policies"][bundle.policy_id]
     weights = decode_tensors(bundle.weights, WEIGHTS_FILE) if bundle.policy.state else {}
     state = [
@@ -41,7 +44,7 @@ def encode_manifest(bundle: Bundle, **rest: object) -> bytes:
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def describe_graph(bundle: Bundle, name: GraphName) -> dict[str, Any]:
+def graph_entry(bundle: Bundle, name: GraphName) -> dict[str, Any]:
     graph, probes = bundle.policy.graphs[name], decode_tensors(bundle.probes, PROBES_FILE)
     tests = [
         {

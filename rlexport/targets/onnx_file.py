@@ -1,4 +1,4 @@
-"""One self-contained .onnx file, with its guide beside it."""
+"""One self-contained .onnx file, with its manifest beside it."""
 
 import os
 from collections.abc import Sequence
@@ -18,14 +18,17 @@ from rlexport.runtime.engines.program import read_tensor
 from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import replay_probes
 from rlexport.storage.atomic import new_files
-from rlexport.targets.manifest import describe_graph, encode_manifest
+from rlexport.targets.manifest import encode_manifest, graph_entry
 from rlexport.targets.opsets import OLDEST_OPSET, lower_opset
 
 
 def export_onnx(
     bundle: Bundle, output: Path, *, graph: GraphName = "act", opset: int = OPSET, overwrite: bool = False
 ) -> list[Path]:
-    """Gives the two files that it wrote. The graph has passed the probes in the form that it is written."""
+    """Write a graph as one ONNX file beside its manifest, and return both paths.
+
+    The graph has passed the probes in the form that it is written.
+    """
     if not OLDEST_OPSET <= opset <= OPSET:
         raise Error("bad-argument", f"--opset must be from {OLDEST_OPSET} to {OPSET}, not {opset}.")
     if graph not in bundle.graphs:
@@ -41,7 +44,7 @@ def export_onnx(
     replay_probes(bundle, engine, [graph])
     with new_files(paths) as (model_file, manifest_file):
         model_file.write_bytes(data)
-        manifest_file.write_bytes(encode_manifest(bundle, opset=opset, **describe_graph(bundle, graph)))
+        manifest_file.write_bytes(encode_manifest(bundle, opset=opset, **graph_entry(bundle, graph)))
     return paths
 
 

@@ -16,7 +16,7 @@ from rlexport.runtime.engines.on_tensorflow import tf
 from rlexport.runtime.engines.on_tensorflow.graph import eagerly, trace
 from rlexport.runtime.probes import replay_probes
 from rlexport.storage.atomic import new_folder
-from rlexport.targets.manifest import describe_graph, encode_manifest
+from rlexport.targets.manifest import encode_manifest, graph_entry
 
 _SIGNATURES: dict[GraphName, str] = {"act": "serving_default", "explore": "explore", "value": "value"}
 # TensorFlow leaves this folder to others.
@@ -24,7 +24,10 @@ _MANIFEST = Path("assets.extra", "rlexport.json")
 
 
 def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
-    """Gives the version's folder and its guide. It has been loaded again, and has passed the probes."""
+    """Write the next version of a SavedModel, and return its folder and its manifest.
+
+    It has been loaded again, and has passed the probes.
+    """
     logging.getLogger("absl").addFilter(_worth_logging)
     target = output / str(_next_version(output))
     try:
@@ -33,7 +36,7 @@ def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
             with eagerly(), tf.device("/CPU:0"):
                 _save(bundle, stage)
                 replay_probes(bundle, _Reloaded(bundle, stage))
-            signatures = {_SIGNATURES[name]: describe_graph(bundle, name) for name in bundle.graphs}
+            signatures = {_SIGNATURES[name]: graph_entry(bundle, name) for name in bundle.graphs}
             (stage / _MANIFEST).write_bytes(encode_manifest(bundle, signatures=signatures))
     except tf.errors.OpError as error:
         raise Error("io", f"TensorFlow can't write {output}: {error.message}") from error
@@ -72,7 +75,10 @@ def _save(bundle: Bundle, folder: Path) -> None:
 
 
 def _worth_logging(record: logging.LogRecord) -> bool:
-    """TensorFlow warns that it renames an input with a dot, but the signatures keep the name."""
+    """Return whether a log record is of any use.
+
+    TensorFlow warns that it renames an input with a dot, but the signatures keep the name.
+    """
     return "not a valid tf.function parameter name" not in record.getMessage()
 
 

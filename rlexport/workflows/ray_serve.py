@@ -40,7 +40,7 @@ Arguments = msgspec.defstruct(
 
 
 def ray_serve_app(args: Mapping[str, Any]) -> Any:
-    """A Ray Serve application with the routes of `rlexport serve`, in one deployment that is named `rlexport`.
+    """Return a Ray Serve application with the routes of `rlexport serve`, in one deployment that is named `rlexport`.
 
     It has the form that `serve run rlexport:ray_serve_app path=...` and a config file's `import_path` expect.
 

@@ -54,7 +54,7 @@ _PLAIN_ID = re.compile(r"([\w-]+/)?[\w.-]+-v\d+")
 
 
 def recorded_env_spaces(name: str | None) -> SpacePair | None:
-    """The spaces of the id that a run records. Nothing that a checkpoint names is imported."""
+    """Return the spaces of the id that a run records. Nothing that a checkpoint names is imported."""
     for pattern, pair in _STANDARD.items():
         if re.fullmatch(pattern, name or ""):
             return pair
@@ -62,7 +62,7 @@ def recorded_env_spaces(name: str | None) -> SpacePair | None:
 
 
 def env_spaces(env: Any) -> SpacePair:
-    """The spaces of an environment that the user names or passes."""
+    """Return the spaces of an environment that the user names or passes."""
     if not isinstance(env, str):
         if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
             raise Error("bad-argument", f"env must be an environment or its id, not {brief(env)}.")
@@ -107,7 +107,7 @@ def first_observations(env: Any, *, ordered_samples: bool) -> list[Any]:
 
 
 def shown_env(name: str | None) -> str | None:
-    """The name for the spec, unless it is a path, an address or anything else that may be private."""
+    """Return the name for the spec, unless it is a path, an address or anything else that may be private."""
     short = (name or "").rpartition(":")[2] if re.fullmatch(r"[\w.]+:[\w-].*", name or "") else name or ""
     return (
         short

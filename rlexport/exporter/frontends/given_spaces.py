@@ -21,7 +21,7 @@ _FORM = '{"observation": SPACE, "action": SPACE}, or that under each policy\'s i
 
 
 def read_spaces(given: Any) -> dict[str | None, SpacePair]:
-    """By policy id. The key None stands for every policy."""
+    """Return the given spaces by policy id. The key None stands for every policy."""
     if isinstance(given, str | os.PathLike):
         given = _read_file(local_path(given, "--spaces"))
     if (

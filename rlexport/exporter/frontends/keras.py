@@ -114,7 +114,7 @@ def _spaces(model: Any, options: ConvertOptions) -> tuple[str, SpacePair]:
 
 
 def _needs_spaces(model: Any, options: ConvertOptions) -> Error:
-    """It says what the file shows of them, and whether it holds code."""
+    """Return the refusal that asks for spaces, with what the file shows of them and whether it holds code."""
     shape: Any = ["SIZE"]
     shown = remark = ""
     if isinstance(model, Path):

@@ -54,7 +54,10 @@ def gtrxl_unit(x: Node, name: str, unit: Unit, memory_length: int) -> Node:
 
 
 def _attend(x: Node, name: str, unit: Unit, length: int) -> Node:
-    """With one query, the newest, the causal mask and the relative shift change nothing."""
+    """Apply multi-head attention over the memory.
+
+    With one query, the newest, the causal mask and the relative shift change nothing.
+    """
     heads, width = unit.content_bias.shape
     if len(unit.qkv) != 3 * heads * width:
         raise shape_mismatch(name, f"{len(unit.qkv)} query, key and value outputs", 3 * heads * width)
@@ -76,7 +79,10 @@ def _attend(x: Node, name: str, unit: Unit, length: int) -> Node:
 
 
 def _positions(name: str, unit: Unit, size: int, length: int) -> Node:
-    """Left to the graph: NumPy's sines differ by processor, and would change the artifact's id."""
+    """Return the projected position encoding.
+
+    The graph computes it: NumPy's sines differ by processor, and would change the artifact's id.
+    """
     frequencies = [float(f"{10000 ** (-index / size):.9e}") for index in range(0, size, 2)]
     angles = np.outer(np.arange(length - 1, -1, -1, dtype=np.float32), np.array(frequencies, np.float32))
     table = weight(f"{name}.angles", angles)

@@ -38,12 +38,12 @@ class ActionDistribution:
     traced: Mapping[str, Node] | None = None
 
     def width(self, space: Space) -> int:
-        """How many inputs the distribution takes."""
+        """Return how many inputs the distribution takes."""
         per_number = 1 if self.kind == "deterministic" else 2
         return sum(sum(_categories(leaf)) or per_number * math.prod(leaf.shape) for _, leaf in leaves(space))
 
     def spec_name(self, space: Space) -> str:
-        """The distribution's name in the spec."""
+        """Return the distribution's name in the spec."""
         if self.traced:
             return "custom"
         discrete = "argmax" if self.kind == "deterministic" else "categorical"
@@ -57,7 +57,7 @@ class Choice:
 
 
 def raw_action(path: KeyPath, leaf: Leaf) -> Node:
-    """This step's action before scaling, for state to remember."""
+    """Return this step's action before its transforms, for state to remember."""
     dtype = "int64" if _categories(leaf) else "float32"
     return Node("chosen", (), leaf.shape, dtype, name=tensor_name("action", path))
 
@@ -86,7 +86,7 @@ def choose(dist_inputs: Node, space: Space, distribution: ActionDistribution, *,
 
 
 def _categories(leaf: Leaf) -> list[int]:
-    """The size of each categorical choice in a leaf; none for real numbers."""
+    """Return the size of each categorical choice in a leaf; none for real numbers."""
     if isinstance(leaf, Discrete):
         return [leaf.n]
     if isinstance(leaf, MultiDiscrete):

@@ -82,7 +82,10 @@ def conv(
     pads: list[int],
     activation: str,
 ) -> Node:
-    """`x` is [channels, height, width], and `pads` is top, left, bottom, right."""
+    """Apply a convolution.
+
+    `x` is [channels, height, width], and `pads` is top, left, bottom, right.
+    """
     if kernel.ndim != 4 or kernel.shape[1] != x.shape[0]:
         raise shape_mismatch(
             name, f"the shape {kernel.shape} (outputs, inputs, height, width)", f"{x.shape[0]} inputs"
@@ -122,7 +125,10 @@ def layer_norm(
 
 
 def standardize(x: Node, name: str, mean: Array, scale: Array, limit: float | None) -> Node:
-    """In float64: float32 loses everything on a large mean with a small deviation."""
+    """Subtract the mean, divide by the scale and clip.
+
+    It works in float64, since float32 loses everything on a large mean with a small deviation.
+    """
     if mean.size != x.size or scale.size != x.size:
         raise shape_mismatch("the observation filter", f"{mean.size} entries", x.size)
     y = cast(x, "float64") - weight(f"{name}.mean", mean.reshape(x.shape), "float64")
@@ -134,7 +140,7 @@ def standardize(x: Node, name: str, mean: Array, scale: Array, limit: float | No
 
 
 def encode_leaf(x: Node, leaf: Leaf) -> Node:
-    """One-hot for a Discrete and for each entry of a MultiDiscrete; anything else flat, as float32."""
+    """Return a flat float32 vector: one-hot for a Discrete and for each entry of a MultiDiscrete."""
     if isinstance(leaf, Discrete):
         return one_hot(x, leaf.n, leaf.start)
     if isinstance(leaf, MultiDiscrete):

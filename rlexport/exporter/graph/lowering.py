@@ -97,7 +97,7 @@ def _layers(roots: list[Node]) -> Iterator[Layer]:
 
 
 def in_order(roots: Iterable[Node], chosen: Mapping[str, Node]) -> list[Node]:
-    """Everything that the roots need, inputs first. No recursion: a traced graph can be deep."""
+    """Return everything that the roots need, inputs first. No recursion: a traced graph can be deep."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -111,7 +111,7 @@ def in_order(roots: Iterable[Node], chosen: Mapping[str, Node]) -> list[Node]:
 
 
 def _state(policy: PolicyIR) -> list[Node]:
-    """All state that the action or the value depends on, now or on a later step."""
+    """Return all state that the action or the value depends on, now or on a later step."""
     roots = [policy.dist_inputs, *filter(None, [policy.value]), *(policy.distribution.traced or {}).values()]
     state: list[Node] = []
     while new := [node for node in in_order(roots, {}) if node.next and node not in state]:
@@ -142,7 +142,10 @@ def _plan(
 
 
 def encode_graph(name: str, plan: GraphPlan, offsets: Mapping[str, int]) -> bytes:
-    """`offsets` says where each weight begins in the weights file."""
+    """Return one graph as ONNX.
+
+    `offsets` says where each weight begins in the weights file.
+    """
     output_names = {node: output for output, node in plan.outputs.items()}
     names: dict[Node | None, str] = {None: ""}
     nodes: list[onnx.NodeProto] = []

@@ -1,4 +1,4 @@
-"""The language of descriptions: expressions over ONNX operators, whose batch axis is understood."""
+"""The language of the IR: expressions over ONNX operators, whose batch axis is understood."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -77,7 +77,7 @@ def literal(value: ArrayLike, dtype: str = "int64") -> Node:
 
 
 def apply(op: str, x: Node, *others: Node | None, shape: Shape | None = None, **attributes: Any) -> Node:
-    """An operator whose result has the type of `x`, and its shape unless another is given."""
+    """Apply an operator whose result has the type of `x`, and its shape unless another is given."""
     return Node(op, (x, *others), x.shape if shape is None else shape, x.dtype, attributes)
 
 

@@ -8,19 +8,19 @@ from rlexport.formats.spaces import Array
 
 
 def memory(name: str, initial: Array) -> Node:
-    """A piece of state. The caller sets its `next`."""
+    """Declare a piece of state. The caller sets its `next`."""
     node = graph_input(f"state.{name}", initial.shape, initial.dtype.name)
     node.value = initial
     return node
 
 
 def previous_reward() -> Node:
-    """What the previous action earned; 0 on the first step."""
+    """Return what the previous action earned; 0 on the first step."""
     return graph_input("reward", ())
 
 
 def earlier(x: Node, name: str, count: int, padding: Array | float = 0.0) -> Node:
-    """The values that `x` had on the `count` steps before this one, oldest first, on a new first axis."""
+    """Return the values that `x` had on the `count` steps before this one, oldest first, on a new first axis."""
     past = memory(name, np.full((count, *x.shape), padding, x.dtype))
     now = reshape(x, 1, *x.shape)
     past.next = concat([take(past, 0, 1, count), now], axis=0) if count > 1 else now
@@ -28,13 +28,13 @@ def earlier(x: Node, name: str, count: int, padding: Array | float = 0.0) -> Nod
 
 
 def window(x: Node, name: str, count: int) -> Node:
-    """The last `count` values of `x`, this step's included, with zeros before the episode's start."""
+    """Return the last `count` values of `x`, this step's included, with zeros before the episode's start."""
     now = reshape(x, 1, *x.shape)
     return concat([earlier(x, name, count - 1), now], axis=0) if count > 1 else now
 
 
 def lstm(x: Node, name: str, kernel: Array, recurrent_kernel: Array, bias: Array | None) -> Node:
-    """One step. The gates are in the order input, forget, candidate, output."""
+    """Apply one step of an LSTM. The gates are in the order input, forget, candidate, output."""
     width = recurrent_kernel.shape[-1]
     if len(kernel) != 4 * width or recurrent_kernel.shape != (4 * width, width):
         raise shape_mismatch(name, f"kernels of {kernel.shape} and {recurrent_kernel.shape}", "four gates")

@@ -52,12 +52,12 @@ def observed(space: Space) -> Features:
 
 
 def numbers(node: Node) -> Feature:
-    """A computed tensor, as an unbounded Box."""
+    """Return a computed tensor, as an unbounded Box."""
     return Feature(node, Box(node.shape, "float64" if node.dtype == "float64" else "float32"))
 
 
 def members(features: Features, *, sort: bool = True) -> list[Feature]:
-    """The leaves, by sorted key as RLlib's tree functions have them, or in the space's own order."""
+    """Return the leaves, by sorted key as RLlib's tree functions have them, or in the space's own order."""
     if isinstance(features, Feature):
         return [features]
     items = features
@@ -76,7 +76,7 @@ def map_features(features: Features, change: Callable[[Feature], Feature]) -> Fe
 
 
 def encoded(feature: Feature, *, respects_start: bool = False) -> Node:
-    """A flat float32 vector, one-hot where the space is discrete."""
+    """Return a flat float32 vector, one-hot where the space is discrete."""
     if isinstance(feature.leaf, Discrete) and feature.leaf.start and not respects_start:
         raise Error(
             "unsupported",

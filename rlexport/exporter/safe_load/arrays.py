@@ -19,7 +19,7 @@ _NPY_HEADER = re.compile(
 
 
 def numeric_dtype(stored: object) -> np.dtype[Any] | None:
-    """The dtype for a code such as "<f4" or for a pickled dtype, or None if it is not a plain number's."""
+    """Return the dtype for a code such as "<f4" or for a pickled dtype, or None if it is not a plain number's."""
     if isinstance(stored, Stub) and stored.name == "numpy.dtype" and stored.args:
         order, code = stored.state[1] if isinstance(stored.state, tuple) else "=", stored.args[0]
         stored = order + code if isinstance(order, str) and isinstance(code, str) and len(code) < 4 else None
@@ -43,7 +43,7 @@ def as_buffer(stored: object) -> bytes | memoryview:
 
 
 def view(data: object, dtype: np.dtype[Any], shape: object, *, fortran: bool = False) -> Array:
-    """A read-only array on the same memory as `data`."""
+    """Return a read-only array on the same memory as `data`."""
     buffer, sizes = as_buffer(data), as_shape(shape)
     if math.prod(sizes) * dtype.itemsize != len(buffer):
         raise ValueError(f"an array of shape {sizes} and type {dtype} is stored in {len(buffer)} bytes")

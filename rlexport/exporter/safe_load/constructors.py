@@ -1,4 +1,4 @@
-"""The few names in a pickle that become plain data. Every other name stays a record."""
+"""The few names in a pickle that become plain data. Every other name stays a stub."""
 
 from typing import Any
 
@@ -20,7 +20,10 @@ def _set(call: Stub) -> Any:
 
 
 def _bytes(call: Stub) -> Any:
-    """Protocols 0 to 2 store bytes as a call that encodes Latin-1 text."""
+    """Make bytes.
+
+    Protocols 0 to 2 store bytes as a call that encodes Latin-1 text.
+    """
     match call.args:
         case ():
             return b""
@@ -30,7 +33,10 @@ def _bytes(call: Stub) -> Any:
 
 
 def _object(call: Stub) -> Any:
-    """Protocols 0 and 1 make objects through copyreg."""
+    """Make the stub of an object.
+
+    Protocols 0 and 1 make objects through copyreg.
+    """
     cls, *args = call.args
     if not isinstance(cls, Stub):
         return call
@@ -70,7 +76,7 @@ def _scalar(call: Stub) -> Any:
 
 
 def _class(call: Stub) -> Any:
-    """A class pickled by value keeps its name, its bases and its attributes."""
+    """Make the stub of a class that was pickled by value, with its name, its bases and its attributes."""
     match call.args if call.name in ("builtins.type", "abc.ABCMeta") else call.args[1:]:
         case (str(name), tuple(bases), dict(attributes), *_):
             known = tuple(base for base in bases[:64] if isinstance(base, Stub))

@@ -31,7 +31,7 @@ class Stub:
         return state if isinstance(state, dict) else {}
 
     def lineage(self) -> list[str]:
-        """The name of the class, then those of its known bases, nearest first."""
+        """Return the name of the class, then those of its known bases, nearest first."""
         classes = [self.origin or self]
         for current in classes:
             classes.extend(base for base in current.bases if base not in classes and len(classes) < 64)
@@ -42,7 +42,7 @@ class Stub:
 
 
 def class_name(value: object) -> str | None:
-    """The name of a class that is stored as itself or as text."""
+    """Return the name of a class that is stored as itself or as text."""
     if isinstance(value, Stub):
         return value.name
     if isinstance(value, str):

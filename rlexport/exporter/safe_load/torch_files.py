@@ -36,7 +36,10 @@ def _storage(kind: str, data: bytes | memoryview) -> Array:
 
 
 def _kind_and_key(reference: Any) -> tuple[str, str] | None:
-    """A storage's reference also names its device, which makes no difference to its bytes."""
+    """Return a storage's type and key, or None.
+
+    A storage's reference also names its device, which makes no difference to its bytes.
+    """
     match reference:
         case ("storage", Stub(name=name), str(key), *_):
             kind = name.replace("torch.cuda.", "torch.")
@@ -81,7 +84,10 @@ def _run(data: memoryview, read: Callable[[str, str], Array]) -> Any:
 
 
 def load_legacy(data: memoryview) -> Any:
-    """Three pickles of header, the object's, one of storage keys, then each storage's length and bytes."""
+    """Read torch's format from before 1.6.
+
+    It has three pickles of header, the object's, one of storage keys, then each storage's length and bytes.
+    """
     kinds: dict[str, str] = {}
 
     def note(reference: Any) -> None:
@@ -102,7 +108,10 @@ def load_legacy(data: memoryview) -> Any:
 
 
 def load_zip(data: bytes) -> Any:
-    """`torch.save` compresses nothing, so each member is a slice of the file."""
+    """Read torch's zip format.
+
+    `torch.save` compresses nothing, so each member is a slice of the file.
+    """
     import zipfile
 
     try:

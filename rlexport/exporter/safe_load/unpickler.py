@@ -1,4 +1,4 @@
-"""Pickle's stack machine, with no way to import or call anything.
+"""An unpickler, with no way to import or call anything.
 
 The standard unpickler is not used, even with `find_class` replaced: it sizes allocations from numbers in
 the file, sets state on real objects, hashes keys of any depth, and copies every array's bytes.
@@ -13,7 +13,7 @@ from typing import Any
 from rlexport.exporter.safe_load.limits import MAX_PICKLE_DEPTH, MAX_PICKLE_STEPS, PastLimit
 from rlexport.exporter.safe_load.stubs import Stub, kind_of
 
-# Takes the record of a call, and returns the value that it stands for, or the record itself.
+# Takes the stub of a call, and returns the value that it stands for, or the stub itself.
 Constructor = Callable[[Stub], Any]
 
 _VIEW_BYTES = 256  # Longer byte strings are views of the file's bytes.
@@ -65,7 +65,7 @@ class Unpickler:
         )  # A stored value can be handed to constructors again and again.
 
     def run(self, stop_at: str | None = None) -> Any:
-        """If the pickle is a dict with the key `stop_at`, return just the entries before that key."""
+        """Read the next pickle. If it is a dict with the key `stop_at`, return just the entries before that key."""
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -192,7 +192,7 @@ class Unpickler:
         return NotImplemented
 
     def _operate_on_text(self, opcode: str) -> Any:
-        """The opcodes of protocols 0 and 1."""
+        """Run the opcodes of protocols 0 and 1."""
         match opcode:
             case "c":
                 return _named(self._line().decode(), self._line().decode())

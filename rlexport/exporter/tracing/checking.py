@@ -40,7 +40,7 @@ class NodeRunner(Generic[Key]):
         self._session = Session(encode_graph("check", plan, offsets), bytes(weights), interface, threads=1)
 
     def run(self, feed: Mapping[str, Array]) -> dict[Key, Array]:
-        """`feed` is by the inputs' names."""
+        """Return the outputs for inputs that are given by name."""
         return dict(
             zip(self._keys, self._session.run([feed[node.name] for node in self.inputs]), strict=True)
         )
@@ -83,7 +83,10 @@ def check_trace(
     episodes: list[list[RecordedStep]],
     feed: Callable[[list[int]], dict[Path, Array]],
 ) -> None:
-    """The graph carries its own state forward, so that small errors can add up as they would in use."""
+    """Refuse a trace that does not give the live model's answers.
+
+    The graph carries its own state forward, so that small errors can add up as they would in use.
+    """
 
     def run(given: Mapping[Path, Array]) -> dict[Path, Array]:
         try:

@@ -14,7 +14,7 @@ from rlexport.formats.spaces import Array
 
 
 def embed(graph: ir.Graph, inputs: Mapping[str, Node], stored: Mapping[str, Array]) -> dict[str, Node]:
-    """The graph's outputs by name. Only the caller knows their shapes and types.
+    """Return the graph's outputs by name. Only the caller knows their shapes and types.
 
     None of the exporter's names is kept: they count what else its process had made.
     """
@@ -53,7 +53,7 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
 
 
 def _name_weights(weights: list[Node], stored: Mapping[str, Array]) -> None:
-    """After the checkpoint's tensor where the exporter left it as it was, else by number."""
+    """Name each weight after the checkpoint's tensor where the exporter left it as it was, else by number."""
     by_shape: dict[tuple[int, ...], list[str]] = {}
     for name, array in stored.items():
         by_shape.setdefault(array.shape, []).append(name)

@@ -81,7 +81,7 @@ def trace(
 
 
 def _from_tensorflow(exported: ExportedGraph) -> bytes:
-    """Under our own Python, so that the user's needs no tf2onnx."""
+    """Convert a frozen TensorFlow graph under our own Python, so that the user's needs no tf2onnx."""
     if not find_spec("tf2onnx"):
         raise Error(
             "needs-extra",

@@ -51,7 +51,7 @@ class Box(_Space, frozen=True, tag=True):
             raise ValueError("low must not be above high")
 
     def bounds(self) -> tuple[Array, Array]:
-        """Low and high, as float64 arrays of the Box's shape."""
+        """Return low and high, as float64 arrays of the Box's shape."""
         low, high = (np.array(bound, np.float64) for bound in (self.low, self.high))
         size = math.prod(self.shape)
         return np.broadcast_to(low, size).reshape(self.shape), np.broadcast_to(high, size).reshape(self.shape)
@@ -146,7 +146,7 @@ def nest(space: Space, values: Iterator[Any]) -> Any:
 
 
 def tensor_dtype(leaf: Leaf) -> str:
-    """The type that a leaf has in a graph: one of four that every ONNX runtime knows."""
+    """Return the type that a leaf has in a graph: one of four that every ONNX runtime knows."""
     if not isinstance(leaf, Box):
         return "int64"
     if leaf.dtype in ("float64", "uint8"):

@@ -55,7 +55,10 @@ class Channel:
         self._awaits_greeting = awaits_greeting
 
     def send(self, kind: str, content: Any = None) -> None:
-        """Where the other side is gone, the next `receive` tells."""
+        """Send a message.
+
+        Where the other side is gone, the next `receive` tells.
+        """
         whole = io.BytesIO()
         _Writer(whole, protocol=4).dump((kind, content))
         with self._lock:
@@ -66,7 +69,7 @@ class Channel:
                 return
 
     def receive(self) -> tuple[str, Any]:
-        """The kind is "closed" once the other side is gone."""
+        """Return the next message. Its kind is "closed" once the other side is gone."""
         try:
             while self._awaits_greeting:
                 line = self._incoming.readline()

@@ -17,7 +17,7 @@ from rlexport.isolation.guest.errors import Refusal
 
 
 def import_code(code: str, *, needs_tensorflow: bool = True) -> tuple[ModuleType, str | None]:
-    """The module of `FILE[:Name]` or `MODULE[:Name]`, and that name."""
+    """Import `FILE[:Name]` or `MODULE[:Name]`, and return the module and that name."""
     source, colon, name = code.rpartition(":")
     if not (colon and name.isidentifier()):
         source, name = code, ""
@@ -33,7 +33,7 @@ def import_code(code: str, *, needs_tensorflow: bool = True) -> tuple[ModuleType
 
 
 def defined_in(module: ModuleType) -> list[Any]:
-    """Its own classes and functions."""
+    """Return the classes and functions that a module itself defines."""
     items = (item for item in vars(module).values() if inspect.isclass(item) or inspect.isfunction(item))
     return list(dict.fromkeys(item for item in items if item.__module__ == module.__name__))
 

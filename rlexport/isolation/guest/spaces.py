@@ -61,7 +61,10 @@ def _bound(bound: Any, shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 def _spaces_module() -> Any:
-    """RLlib checks classes, so with both installed it must be the one that RLlib imported."""
+    """Return the `spaces` module of Gym or Gymnasium.
+
+    RLlib checks classes, so with both installed it must be the one that RLlib imported.
+    """
     preprocessors = sys.modules.get("ray.rllib.models.preprocessors")
     if preprocessors:
         return preprocessors.gym.spaces

@@ -27,5 +27,5 @@ class Engine(ABC):
         """Run a batch. The outputs are the caller's to keep."""
 
     def row_call(self, graph: GraphName) -> RowCall:
-        """A fast way to run single rows, for one thread. Its outputs are valid until its next call."""
+        """Return a fast function for single rows, for one thread. Its outputs are valid until its next call."""
         return lambda inputs: self.run(graph, [np.asarray(array)[None] for array in inputs])

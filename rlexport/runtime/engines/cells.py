@@ -110,7 +110,10 @@ class Cells:
         return act(self._ops["Clip"](x, -limit, limit))
 
     def _linear(self, x: Tensor, kernels: Tensor, bias: Tensor, way: int, half: int) -> Tensor:
-        """The first half of the bias is the input's, and the second the state's."""
+        """Apply one of a cell's two linear maps.
+
+        The first half of the bias is the input's, and the second the state's.
+        """
         offset = None if bias is None else _parts(bias[way : way + 1], 2)[half]
         return self._ops["Gemm"](x, kernels[way], offset, transB=1)
 

@@ -54,7 +54,10 @@ def transposed_window(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Window:
-    """Its margins go around the unpadded result, and are negative where they crop it."""
+    """Return the window of a transposed convolution.
+
+    Its margins go around the unpadded result, and are negative where they crop it.
+    """
     count = len(kernel_shape)
     found = Window(list(strides or [1] * count), list(dilations or [1] * count), [], [])
     for axis, (before, after) in enumerate(pairs(pads, count)):
@@ -69,7 +72,7 @@ def transposed_window(
 
 
 def pairs(pads: Sequence[int] | None, rank: int, axes: Sequence[int] | None = None) -> Margins:
-    """From ONNX's form: all the beginnings, then all the ends."""
+    """Return each axis's margins from ONNX's form: all the beginnings, then all the ends."""
     margins = [(0, 0)] * rank
     if pads:
         for at, axis in enumerate(range(rank) if axes is None else axes):
@@ -78,13 +81,13 @@ def pairs(pads: Sequence[int] | None, rank: int, axes: Sequence[int] | None = No
 
 
 def split_sizes(size: int, count: int) -> list[int]:
-    """Equal parts, of which the last may be smaller."""
+    """Return the sizes of equal parts, of which the last may be smaller."""
     part = math.ceil(size / count)
     return [part] * (count - 1) + [size - part * (count - 1)]
 
 
 def single(value: float | list[float]) -> int:
-    """A number that ONNX allows as a scalar or as a list of one."""
+    """Return a number that ONNX allows as a scalar or as a list of one."""
     return int(value[0] if isinstance(value, list) else value)
 
 

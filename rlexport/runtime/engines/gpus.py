@@ -40,12 +40,12 @@ class Gpu(NamedTuple):
         return f"cuda:{self.number}"
 
     def cap(self, gpu_memory: str | None) -> int | None:
-        """The bytes that the user allows on this GPU."""
+        """Return the bytes that the user allows on this GPU."""
         return None if gpu_memory is None else read_cap(gpu_memory, self.memory)
 
 
 def list_gpus() -> list[Gpu]:
-    """At least one GPU, or an error that says why there is none."""
+    """Return at least one GPU, or raise an error that says why there is none."""
     try:
         driver = ctypes.CDLL(DRIVER)
     except OSError:

@@ -76,7 +76,10 @@ class Session:
         return outputs
 
     def row_call(self) -> RowCall:
-        """Binding fixed buffers once skips a third of a small network's time."""
+        """Return a function for single rows.
+
+        Binding fixed buffers once skips a third of a small network's time.
+        """
         binding = self._session.io_binding()
         buffers: list[list[Any]] = []
         for tensors, bind in (

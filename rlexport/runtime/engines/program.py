@@ -52,7 +52,7 @@ class Program:
 
 
 def read_program(model: onnx.ModelProto, weights: bytes, engine: str, operators: Operators) -> Program:
-    """Refuses, by name, whatever the engine's table lacks."""
+    """Read a graph's steps and constants. Refuse, by name, whatever the engine's table lacks."""
     graph = model.graph
     constants = {tensor.name: read_tensor(tensor, weights) for tensor in graph.initializer}
     weight_keys = {
@@ -92,7 +92,10 @@ def varying_setting(engine: str, step: Step) -> Error:
 
 
 def read_tensor(tensor: onnx.TensorProto, weights: bytes) -> Array:
-    """External data comes from `weights`, never from a file."""
+    """Return a tensor as an array.
+
+    External data comes from `weights`, never from a file.
+    """
     if not tensor.external_data and tensor.data_location != onnx.TensorProto.EXTERNAL:
         return numpy_helper.to_array(tensor)
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
@@ -105,12 +108,12 @@ def constant_value(attributes: Mapping[str, Any]) -> Array:
 
 
 def results(value: Any) -> Sequence[Any]:
-    """An operator's outputs, whether it has one or several."""
+    """Return an operator's outputs, whether it has one or several."""
     return value if isinstance(value, tuple | list) else (value,)
 
 
 def inferred_shapes(model: onnx.ModelProto) -> dict[str, list[int | None]]:
-    """What ONNX can tell of each value's shape. A size that it can't tell, such as the batch's, is None."""
+    """Return what ONNX can tell of each value's shape. A size that it can't tell, such as the batch's, is None."""
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     shapes: dict[str, list[int | None]] = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
     for value in (*graph.input, *graph.value_info, *graph.output):

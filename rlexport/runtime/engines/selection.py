@@ -58,7 +58,7 @@ def gpus_to_try(options: EngineOptions) -> list[Gpu]:
 
 
 def start_engine(name: str, bundle: Bundle, options: EngineOptions, gpu: Gpu | None) -> Engine:
-    """This engine on this device, or an Error."""
+    """Start this engine on this device and replay the probes, or raise an Error."""
     device = gpu.device if gpu else "cpu"
     try:
         module = import_module(f"{__package__}.{ENGINES[name].module}")

@@ -74,7 +74,10 @@ def _offered_key(headers: dict[bytes, bytes]) -> bytes:
 
 
 def _digest(key: bytes) -> bytes:
-    """Comparing hashes hides the key's length too."""
+    """Hash a key.
+
+    Comparing hashes hides the key's length too.
+    """
     return hashlib.sha256(key).digest()
 
 

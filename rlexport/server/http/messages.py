@@ -81,7 +81,7 @@ def status_of(error: Error) -> int:
 
 
 def as_error(error: Exception) -> Error:
-    """What a client may be told. Anything unexpected goes to the log alone."""
+    """Return what a client may be told. Anything unexpected goes to the log alone."""
     if isinstance(error, Error):
         return error
     log.error("A request failed", exc_info=error)

@@ -26,7 +26,10 @@ _HTTP2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r|$)", re.IGNORECASE)
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn itself waits for ever on half a request, and reads headers of any size."""
+    """An HTTP connection with a deadline and a limit on its headers.
+
+    uvicorn itself waits for ever on half a request, and reads headers of any size.
+    """
 
     waiting_since: float | None = None  # For the client: to send a request, or to read a reply.
     _header_bytes: int | None = 0  # None while in a body.
@@ -105,7 +108,10 @@ class Worker(uvicorn.Server):
         self.run([listener])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """SIGTERM leaves load balancers time to see /readyz fail. Ctrl-C waits only for running requests."""
+        """Begin to drain.
+
+        SIGTERM leaves load balancers time to see /readyz fail. Ctrl-C waits only for running requests.
+        """
         self._signalled = True
         self._drain(self._options.drain if sig == signal.SIGTERM else 0)
 
@@ -137,7 +143,10 @@ class Worker(uvicorn.Server):
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files would let a few idle clients keep the others out."""
+    """Raise the limit on open files.
+
+    The usual soft limit of 1,024 open files would let a few idle clients keep the others out.
+    """
     if sys.platform != "win32":
         import resource
 

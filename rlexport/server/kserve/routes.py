@@ -111,7 +111,10 @@ async def infer(request: Request, name: str, version: str | None = None) -> Resp
 
 
 def _split(service: Service, name: str) -> tuple[str, str | None]:
-    """MODEL:POLICY names one of several policies in a way that every client can send."""
+    """Split a name into its model and its policy.
+
+    MODEL:POLICY names one of several policies in a way that every client can send.
+    """
     model, colon, policy = name.partition(":")
     return (model, policy) if colon and name not in service.repository.models else (name, None)
 

@@ -111,7 +111,10 @@ def _read_length(text: str, limit: int) -> int:
 
 
 def _from_json(item: _Input) -> Array:
-    """Not cast to the datatype, which would round a fraction or wrap a large number in silence."""
+    """Return an input's data as an array.
+
+    It is not cast, which would round a fraction or wrap a large number in silence.
+    """
     check_nesting(item.data)
     try:
         array = np.asarray(item.data)

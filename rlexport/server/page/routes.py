@@ -34,7 +34,7 @@ async def page() -> Response:
 
 @router.get("/page/policy")
 async def page_policy(request: Request, model: str, version: str, policy: str | None = None) -> Response:
-    """A policy, by default the version's first, with a new random observation."""
+    """Return a policy, by default the version's first, with a new random observation."""
     service: Service = request.app.state.service
     served = await service.repository.find_version(model, version)
     spec = served.spec

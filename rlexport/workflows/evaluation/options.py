@@ -19,7 +19,10 @@ _GROUPS, _MOST_ENVS = 16, 32
 
 @dataclass(frozen=True)
 class EvaluationOptions(Options):
-    """`env` is None only for a watcher that plays no episodes."""
+    """What to play, and where.
+
+    `env` is None only for a watcher that plays no episodes.
+    """
 
     env: Any = option(None, f"{ENV_FORMS} Without it, Tune's metric decides.", "ENV")
     env_config: Mapping[str, Any] | None = option(

@@ -114,7 +114,7 @@ def _matches(agent: str, pattern: str) -> bool:
 
 
 def _part_of(space: dict[str, Any], agent: str) -> Any:
-    """The agent's member, if the space is a Dict by agent."""
+    """Return the agent's member, if the space is a Dict by agent."""
     members = space.get("spaces")
     named = {str(key): member for key, member in members.items()} if isinstance(members, Mapping) else {}
     return named.get(agent, space)

@@ -65,7 +65,10 @@ def play_on_ray(job: Job) -> Generator[Score]:
 def _collect(
     ray: Any, tasks: dict[Any, int], events: Any, empty: type[Exception], due: int
 ) -> Iterator[Score]:
-    """A worker that the cluster has no room for is not waited on."""
+    """Yield the workers' scores.
+
+    A worker that the cluster has no room for is not waited on.
+    """
     busy: set[int] = set()
     while due or busy:
         try:
@@ -96,7 +99,10 @@ def _collect(
 
 @contextmanager
 def _connected(ray: Any, address: str, workers: int) -> Iterator[None]:
-    """A connection that the caller has made is used, and left open."""
+    """Connect to Ray for the block.
+
+    A connection that the caller has made is used, and left open.
+    """
     if ray.is_initialized():
         yield
         return

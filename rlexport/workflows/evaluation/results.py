@@ -1,4 +1,4 @@
-"""From the episodes' scores to the figures that the user gets."""
+"""From the episodes' scores to the result that the user gets."""
 
 import math
 import statistics
@@ -50,7 +50,7 @@ class Evaluation:
         return statistics.fmean(self.lengths)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `rlexport eval --json` prints."""
+        """Return what `rlexport eval --json` prints."""
         return {
             "episodes": len(self.returns),
             "mean_return": self.mean_return,
@@ -84,7 +84,7 @@ def summarize(scores: Iterable[Score]) -> Evaluation:
 
 
 def _part(scores: list[Score], policy: str) -> Evaluation:
-    """It covers the episodes in which the policy acted."""
+    """Return one policy's part of the result, over the episodes in which it acted."""
     played = [
         (score, agents)
         for score in scores

@@ -23,7 +23,7 @@ from rlexport.workflows.evaluation.results import Score
 
 
 class _Hosted:
-    """Has Arena's methods, and runs them in the child."""
+    """Has VectorEnv's methods, and runs them in a worker."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -119,7 +119,7 @@ class BatchActor:
 
 
 class EpisodeActor:
-    """For a Policy that runs elsewhere, such as on a server."""
+    """Acts through one Episode for each agent, for a Policy that runs elsewhere, such as on a server."""
 
     def __init__(self, policy: Policy, options: EvaluationOptions) -> None:
         self._policy, self._explore = policy, options.explore
@@ -147,7 +147,7 @@ class Job:
 
 
 def play(job: Job, groups: Iterable[range]) -> Generator[Score]:
-    """Each episode's score, as it ends."""
+    """Yield each episode's score, as it ends."""
     with open_vector_env(job.options) as vector_env:
         player = _Player(job, vector_env)
         for group in groups:

@@ -27,7 +27,7 @@ def worker_count(wanted: int, groups: list[range]) -> int:
 
 
 def work(channel: Channel, job: Job) -> None:
-    """A worker's whole life, on this machine or on Ray."""
+    """Play groups of episodes until there are no more, as a worker on this machine or on Ray."""
 
     def next_group() -> Any:
         channel.send("ready")

@@ -1,6 +1,6 @@
-"""Asking a real RLlib, in a child process, for the answers that an artifact is compared with.
+"""Asking a real RLlib, in a worker, for the answers that an artifact is compared with.
 
-The child gets only the checkpoint's path. It shares neither the converter's rules nor its choice of files.
+The worker gets only the checkpoint's path. It shares neither the converter's rules nor its choice of files.
 """
 
 import re

@@ -15,7 +15,10 @@ from rlexport.runtime.probes import probe_differences
 
 @dataclass(frozen=True)
 class Probed:
-    """It has neither passed nor failed if it would not run the policy at all: then it can't answer wrongly."""
+    """The outcome of the probes on one engine and device.
+
+    It has neither passed nor failed if it would not run the policy at all: then it can't answer wrongly.
+    """
 
     engine: str
     device: str

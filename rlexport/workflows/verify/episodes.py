@@ -23,7 +23,10 @@ STEPS = 25
 
 
 def draw_episode(space: Space, weights: dict[str, Array], random: np.random.Generator) -> dict[str, Any]:
-    """`rewards[i]` is what the action for `observations[i]` earns."""
+    """Draw one episode's observations and rewards.
+
+    `rewards[i]` is what the action for `observations[i]` earns.
+    """
     strategy = realistic(weights.get("filter.mean"), weights.get("filter.scale"))
     observations = sample_many(space, random, STEPS, strategy)
     return {"observations": observations, "rewards": (random.integers(-128, 129, STEPS) / 64).tolist()}

@@ -10,7 +10,7 @@ from rlexport.options import Options, option
 
 @dataclass(frozen=True)
 class VerifyOptions(Options):
-    """Once made, `settings` has dotted keys."""
+    """How to ask RLlib. Once made, `settings` has dotted keys."""
 
     python: str | None = option(None, "The training environment's Python, for --against.", "PATH")
     code: str | None = option(None, "The file or module that defines a custom model. It is run.", "FILE")

@@ -11,7 +11,7 @@ from rlexport.workflows.warm_start.source import FAMILIES, SourcePolicy, read_so
 
 
 def warm_start_config(artifact: StrPath, *, policy: str | None = None, algorithm: str | None = None) -> Any:
-    """An AlgorithmConfig with the artifact's network, connectors and action scaling, for `warm_start`.
+    """Return an AlgorithmConfig with the artifact's network, connectors and action scaling, for `warm_start`.
 
     All else has RLlib's defaults: an artifact records no hyperparameters.
 

@@ -15,12 +15,12 @@ EPSILON = 1e-6  # What today's filter adds to the standard deviation. Before Ray
 
 
 def filter_names(source: SourcePolicy) -> list[str]:
-    """["filter"] for one tensor; else a name for each Box of a nested observation."""
+    """Return the filter layers' names: "filter" for one tensor, else one for each Box of a nested observation."""
     return [layer.name for layer in source.spec.layers if layer.kind == "filter"]
 
 
 def connector_plan(source: SourcePolicy) -> list[tuple[str, dict[str, Any]]]:
-    """Each connector's class name and arguments, in order."""
+    """Return each connector's class name and arguments, in order."""
     space, names = source.spec.observation_space, filter_names(source)
     is_vector = isinstance(space, Box) and len(space.shape) == 1 and space.dtype == "float32"
     plan: list[tuple[str, dict[str, Any]]] = [] if is_vector else [("FlattenObservations", {})]
@@ -32,7 +32,10 @@ def connector_plan(source: SourcePolicy) -> list[tuple[str, dict[str, Any]]]:
 
 
 def build_connectors(plan: list[tuple[str, dict[str, Any]]]) -> Any:
-    """RLlib stores the function with the config. It is pickled by value, so that checkpoints need no rlexport."""
+    """Return the function that makes the connectors.
+
+    RLlib stores it with the config. It is pickled by value, so that checkpoints need no rlexport.
+    """
 
     def connectors(env: Any = None, spaces: Any = None, device: Any = None) -> list[Any]:
         module = import_module("ray.rllib.connectors.env_to_module")

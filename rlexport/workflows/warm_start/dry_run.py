@@ -28,7 +28,7 @@ class DryRun:
 
 
 def copy_parts(algorithm: Any, module_id: str) -> DryRun:
-    """On the CPU, wherever the learners and the runners are."""
+    """Copy the algorithm's module and connectors to the CPU, wherever the learners and the runners are."""
     from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
     def describe(learner: Any) -> tuple[Any, Any]:
@@ -58,7 +58,7 @@ def copy_parts(algorithm: Any, module_id: str) -> DryRun:
 
 
 def require_same_answers(dry_run: DryRun, source: SourcePolicy, agent: Any) -> None:
-    """From the environment's observation to its action, through the algorithm's own connectors."""
+    """Refuse unless the copies, connectors included, give the artifact's action for each observation."""
     observations = _observations(source)
     answers = [_answer(dry_run, source, agent, observation) for observation in observations]
     script = {"observations": observations, "rewards": [0.0] * len(observations)}
@@ -69,7 +69,10 @@ def require_same_answers(dry_run: DryRun, source: SourcePolicy, agent: Any) -> N
 
 
 def _observations(source: SourcePolicy) -> list[Any]:
-    """Where a filter has seen only a narrow range, anything outside it would saturate the network."""
+    """Draw the observations to compare on.
+
+    Where a filter has seen only a narrow range, anything outside it would saturate the network.
+    """
     space, random = source.spec.observation_space, np.random.default_rng(0)
     strategy: Strategy = uniform
     if isinstance(space, Box) and space.is_float and "filter.mean" in source.weights:
@@ -120,7 +123,10 @@ def _answer(dry_run: DryRun, source: SourcePolicy, agent: Any, observation: Any)
 
 
 def loses_tanh(source: SourcePolicy) -> bool:
-    """The Policy stack's SAC squashes its greedy action, and an RLModule's does not."""
+    """Return whether the greedy action loses its tanh.
+
+    The Policy stack's SAC squashes its greedy action, and an RLModule's does not.
+    """
     return source.spec.distribution == "squashed-gaussian" and source.provenance.layout != "rlmodule"
 
 
@@ -128,7 +134,7 @@ _MAPPING_TRIES = 64  # The function may draw the module, as in self-play.
 
 
 def algorithm_name(algorithm: Any) -> str:
-    """That of RLlib's own class, from which the user's may derive."""
+    """Return the name of RLlib's own class, from which the user's may derive."""
     own = [kind.__name__ for kind in type(algorithm).__mro__ if kind.__module__.startswith("ray.rllib.")]
     if "Algorithm" not in own:
         raise Error(
@@ -154,7 +160,7 @@ def choose_module(algorithm: Any, source: SourcePolicy, wanted: str | None) -> s
 
 
 def served_agents(config: Any, dry_run: DryRun, source: SourcePolicy) -> list[Any]:
-    """A lone agent's id is None."""
+    """Return the agents that the module plays, after checking their spaces. A lone agent's id is None."""
     from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
     observed, acted = dry_run.to_module.input_observation_space, dry_run.to_module.input_action_space

@@ -66,10 +66,10 @@ def _stack(option: str, layers: list[Dense]) -> dict[str, Any]:
 
 
 def _without_dueling(advantage: list[Dense], value: list[Dense], atoms: int) -> list[Dense]:
-    """One head that gives V + A - mean(A) by itself.
+    """Return one head that gives V + A - mean(A) by itself.
 
-    With atoms, today's dueling takes the mean over atoms and has one V for all, and softmax cancels both.
-    The older dueling is linear in the last hidden layers, so two heads side by side in one say the same.
+    With atoms, today's dueling takes the mean over atoms and has one V for all, and softmax cancels both. The
+    older dueling is linear in the last hidden layers, so two heads side by side in one say the same.
     """
     *hidden, last = advantage
     actions = len(last.weight) // atoms
@@ -102,7 +102,7 @@ def _diagonal(first: Array, second: Array) -> Array:
 
 
 def load_networks(module: Any, source: SourcePolicy, networks: Networks) -> None:
-    """Everything but SAC's critics."""
+    """Write all networks but SAC's critics into the module."""
     acting = networks.encoder + networks.head
     if source.family == "SAC":
         load_chain("actor", [module.pi_encoder, module.pi], acting)
@@ -122,7 +122,9 @@ def load_networks(module: Any, source: SourcePolicy, networks: Networks) -> None
 
 
 def load_chain(name: str, parts: list[Any], layers: list[Dense]) -> None:
-    """Go by the order of the layers: their names in torch depend on the activations between them."""
+    """Write layers into a module's parts by their order, since their names in torch depend on the activations
+    between them.
+    """
     ours = [array for layer in layers for array in (layer.weight, layer.bias, *(layer.norm or ()))]
     theirs = [
         parameter
@@ -144,6 +146,6 @@ def assign(parameter: Any, array: Array) -> None:
 
 
 def _sizes(tensors: Iterable[Any]) -> list[int]:
-    """The inputs, then each layer's width."""
+    """Return the inputs, then each layer's width."""
     kernels = [tensor.shape for tensor in tensors if len(tensor.shape) == 2]
     return [kernel[1] for kernel in kernels[:1]] + [kernel[0] for kernel in kernels]

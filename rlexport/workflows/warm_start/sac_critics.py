@@ -28,7 +28,7 @@ def _stored(source: SourcePolicy) -> dict[str, Array]:
 
 
 def initial_alpha(source: SourcePolicy) -> dict[str, float]:
-    """The entropy weight, which only the Policy stack keeps among the weights."""
+    """Return the entropy weight, which only the Policy stack keeps among the weights."""
     found = [array for name, array in _stored(source).items() if name.rpartition("/")[2] == "log_alpha"]
     return {"initial_alpha": math.exp(found[0].item())} if found else {}
 
@@ -45,7 +45,7 @@ def critic_config(source: SourcePolicy, networks: Networks) -> dict[str, Any]:
 
 
 def load_critics(module: Any, source: SourcePolicy, networks: Networks) -> list[str]:
-    """Returns what the user must know of it."""
+    """Write the critics into the module, and return what the user must know of it."""
     stored = _stored(source)
     pairs = [(module.qf_encoder, module.qf)]
     if module.twin_q:
@@ -76,7 +76,7 @@ def _assumed(module: Any) -> str:
 
 
 def _mlp_critics(source: SourcePolicy) -> list[list[Dense]]:
-    """Critics that are one MLP over the observation and the action side by side."""
+    """Return critics that are one MLP over the observation and the action side by side."""
     stored = _stored(source)
     kernels = _tensorflow_kernels(stored) or [_in_order(pattern, stored) for pattern in _TORCH_KERNELS]
     critics = [[_dense(stored, name) for name in names] for names in kernels]
@@ -84,15 +84,15 @@ def _mlp_critics(source: SourcePolicy) -> list[list[Dense]]:
 
 
 def _in_order(pattern: str, names: Iterable[str], missing: float = math.inf) -> list[str]:
-    """The names that match, by the number in the pattern's group."""
+    """Return the names that match, by the number in the pattern's group."""
     found = filter(None, (re.fullmatch(pattern, name) for name in names))
     return [match[0] for match in sorted(found, key=lambda match: float(match[1] or missing))]
 
 
 def _tensorflow_kernels(stored: dict[str, Array]) -> list[list[str]]:
-    """TensorFlow numbers each layer's copies as they are made: critic, twin, then any targets of all three.
+    """Return the names of each critic's kernels.
 
-    The actor's own is not among them, and it may have more layers than a critic, or fewer.
+    TensorFlow numbers each layer's copies as they are made: critic, twin, then any targets of all three.
     """
     layers = [*map(str, range(1, len(stored))), "out"]
     copies = [_in_order(rf"(?:.*/)?fc_{layer}(?:_(\d+))?/kernel", stored, 0) for layer in layers]
@@ -111,7 +111,10 @@ def _dense(stored: dict[str, Array], name: str) -> Dense:
 
 
 def _obstacle(source: SourcePolicy, networks: Networks, critic: list[Dense]) -> str | None:
-    """Today's critic sends observation and action through encoders shaped as the actor's, and only then joins them.
+    """Return why today's critic can't hold the stored one, or None.
+
+    Today's critic sends observation and action through encoders shaped as the actor's, and only then joins
+    them.
 
     ReLU layers can hand their input on unchanged, as x = relu(x) - relu(-x), given two units for each number.
     """
@@ -133,7 +136,10 @@ def _misfit(module: Any, source: SourcePolicy, networks: Networks) -> str | None
 
 
 def _embed(layers: list[Dense], encoder: Any, head: Any) -> None:
-    """The units that are left over keep their random inputs and get zero outputs, so that they can learn."""
+    """Write a smaller critic into a larger one.
+
+    The units that are left over keep their random inputs and get zero outputs, so that they can learn.
+    """
     actions, seen = (_hand_on(encoder.base_encoders[key]) for key in ("actions", "obs"))
     # The streams are joined in that order, and the old critic took the observation first.
     restore = np.block(

@@ -72,7 +72,7 @@ class SourcePolicy:
         return FAMILIES[self.provenance.algorithm]
 
     def chain(self, *prefixes: str) -> list[Dense]:
-        """The dense layers whose names start so, in the order in which they run."""
+        """Return the dense layers whose names start so, in the order in which they run."""
         layers = {layer.name: layer for layer in self.spec.layers}
         return [
             self._dense(layer, layers.get(f"{layer.name}.norm"))

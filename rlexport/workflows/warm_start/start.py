@@ -115,7 +115,10 @@ def _advice(config: Any, dry_run: DryRun, source: SourcePolicy, networks: Networ
 
 
 def _install(algorithm: Any, dry_run: DryRun) -> None:
-    """RLlib's own syncing does not wait for the runners, and passes over evaluation's filters."""
+    """Give the new weights and filters to the learners and to every runner.
+
+    RLlib's own syncing does not wait for the runners, and passes over evaluation's filters.
+    """
     module_id, filters = dry_run.module_id, dry_run.to_module.get_state()
     algorithm.learner_group.set_state({"learner": {"rl_module": {module_id: dry_run.module.get_state()}}})
     state = {

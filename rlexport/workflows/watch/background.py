@@ -131,7 +131,7 @@ def _serve(channel: Channel, options: WatchOptions, log_level: int, own_level: i
     def listen() -> None:
         while channel.receive()[0] != "closed":
             finish.set()
-        os._exit(0)  # The parent is gone, or has given up. The ledger is made for a sudden end.
+        os._exit(0)  # The parent is gone, or has given up. The state store is made for a sudden end.
 
     threading.Thread(target=listen, daemon=True).start()
     with open_watcher(options, lambda version: channel.send("published", version)) as watcher:
@@ -176,7 +176,7 @@ def watch_callback(
     code: StrPath | None = None,
     strict: bool = False,
 ) -> Any:
-    """A `ray.tune.Callback` that runs `watch` on its experiment. It never fails or holds up a trial.
+    """Return a `ray.tune.Callback` that runs `watch` on its experiment. It never fails or holds up a trial.
 
     After the last trial it waits for the remaining checkpoints, for at most `timeout` seconds.
     """
@@ -196,11 +196,11 @@ class _Hooks:
         self._watch: Watch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tune pickles its callbacks, and a restored run starts a watcher of its own."""
+        """Leave out the running watcher: Tune pickles its callbacks, and a restored run starts its own."""
         return {**vars(self), "_begun": False, "_watch": None}
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        """The first trial tells where the experiment is stored."""
+        """Start the watcher at the first trial, which tells where the experiment is stored."""
         if self._begun:
             return
         self._begun = True

@@ -17,7 +17,7 @@ from rlexport.workflows.evaluation.rollout import open_vector_env
 from rlexport.workflows.watch.options import WatchOptions, digest
 from rlexport.workflows.watch.state_store import StateStore
 
-# Named figures by policy. Those of all of a multi-agent environment's agents together are under TEAM.
+# Named metrics by policy. Those of all of a multi-agent environment's agents together are under ALL_AGENTS.
 Metrics = dict[str, dict[str, float]]
 ALL_AGENTS = ""
 _POLICY_RETURNS = (
@@ -29,7 +29,7 @@ _POLICY_RETURNS = (
 
 class Evaluator:
     def __init__(self, options: WatchOptions, store: StateStore) -> None:
-        """Makes the environment once, so that a wrong name is told before any checkpoint exists."""
+        """Make the environment once, so that a wrong name is told before any checkpoint exists."""
         self._options, self._store, self._key = options, store, options.evaluation_key()
         self._env_spec: dict[str, Any] = {}
         self._plays = options.evaluation.env is not None
@@ -40,12 +40,15 @@ class Evaluator:
         self.asks_tune = not (self._plays and own_metric)
 
     def spaces(self) -> dict[str, Any] | None:
-        """The environment's, as `convert` takes them."""
+        """Return the environment's spaces, as `convert` takes them."""
         pair = read_pair(self._env_spec["spaces"].get(SINGLE_AGENT)) if self._env_spec else None
         return dict(zip(("observation", "action"), msgspec.to_builtins(pair), strict=True)) if pair else None
 
     def metrics(self, artifact: Artifact) -> Metrics:
-        """Population Based Training copies checkpoints, so they are remembered by the artifact's id."""
+        """Evaluate an artifact's policies.
+
+        Population Based Training copies checkpoints, so the result is remembered by the artifact's id.
+        """
         if not self._plays:
             return {}
         key = digest(artifact.id, self._key)
@@ -56,7 +59,7 @@ class Evaluator:
         return known
 
     def score(self, metrics: Metrics, tune: dict[str, float]) -> tuple[str, float]:
-        """The deciding metric's name and value."""
+        """Return the deciding metric's name and value."""
         if self.asks_tune:
             name = self._tune_name(tune)
             return name, tune[name]

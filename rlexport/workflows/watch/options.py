@@ -17,7 +17,7 @@ from rlexport.workflows.evaluation.options import EvaluationOptions
 
 @dataclasses.dataclass(frozen=True)
 class WatchOptions(Options):
-    """Once made, its paths are absolute."""
+    """What a watcher is to do. Once made, its paths are absolute."""
 
     experiment: Path
     output: Path
@@ -78,7 +78,7 @@ class WatchOptions(Options):
         return self.output / f".{self.model.name}.rlexport-watch"
 
     def evaluation_key(self) -> str:
-        """Scores under one key can be compared. How the work is spread is no part of it."""
+        """Return a key under which scores can be compared. How the work is spread is no part of it."""
         options = self.evaluation
         if options.env is None:
             return ""
@@ -87,7 +87,7 @@ class WatchOptions(Options):
         return digest(options.env, options.env_config, options.agents, played, *reduced)
 
     def key(self) -> str:
-        """What has been done under one key need not be done again."""
+        """Return a key under which nothing that has been done need be done again."""
         choice = self.promote, self.metric, self.mode, self.policy
         return digest(self.evaluation_key(), self.conversion, choice, self.tensorboard is None)
 
@@ -97,7 +97,7 @@ def digest(*values: Any) -> str:
 
 
 def _stable(value: Any) -> Any:
-    """The same in every process: no order of keys, and no address."""
+    """Return a form of the value that is the same in every process: with no order of keys, and no address."""
     if isinstance(value, Mapping):
         return sorted(([str(key), _stable(item)] for key, item in value.items()), key=lambda pair: pair[0])
     if isinstance(value, list | tuple):

@@ -55,7 +55,7 @@ class Scanner:
         self.scratch.mkdir(exist_ok=True)
 
     def unseen(self) -> list[CheckpointRef]:
-        """Oldest first within a trial, and the trials interleaved by the time of writing."""
+        """Return the new checkpoints: oldest first within a trial, and the trials in the order of writing."""
         references, latest = [], dict[str, int]()
         for found in list_checkpoints(self._options.experiment):
             reference = self._reference(found)
@@ -68,7 +68,7 @@ class Scanner:
         return [reference for _, reference in sorted(references, key=lambda pair: pair[0])]
 
     def take(self, reference: CheckpointRef) -> Candidate | None:
-        """None if the files changed meanwhile: half of one checkpoint and half of another must never be served."""
+        """Convert a checkpoint. Return None if its files changed meanwhile, since a mix of two must never be served."""
         path = reference.found.path
         try:
             iteration, tune = iteration_and_metrics(path)

@@ -11,7 +11,10 @@ Kind = Literal["checkpoint", "evaluation", "point", "version"]
 
 
 class StateStore:
-    """SQLite gives writes that survive a kill, and a lock that ends with its process, on every system."""
+    """A watcher's records, by kind and key.
+
+    SQLite gives writes that survive a kill, and a lock that ends with its process, on every system.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file = file

@@ -40,7 +40,7 @@ class TensorBoardWriter:
                 file.write(b"".join(self._framed(event.SerializeToString()) for event in events))
 
     def _framed(self, event: bytes) -> bytes:
-        """TFRecord's frame. tensorboardX's own writer can't append."""
+        """Put an event in TFRecord's frame, since tensorboardX's own writer can't append."""
         parts = len(event).to_bytes(8, "little"), event
         return b"".join(part + self._records.masked_crc32c(part).to_bytes(4, "little") for part in parts)
 

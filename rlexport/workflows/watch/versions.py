@@ -16,7 +16,10 @@ _log = logging.getLogger("rlexport.watch")
 
 
 class Versions:
-    """The ledger has each version that was written here: its artifact's id, Tune's metrics, and its state."""
+    """Publishes and prunes one model's versions.
+
+    The state store has each version that was written here: its artifact's id, Tune's metrics, and its state.
+    """
 
     def __init__(self, folder: Path, store: StateStore) -> None:
         if is_artifact(folder) or is_artifact(folder.parent) or folder.is_file():
@@ -30,19 +33,25 @@ class Versions:
                 self._mark(label, "published" if self._is_ours(label) else "failed")
 
     def newest(self) -> Path | None:
-        """Whoever wrote it."""
+        """Return the model's highest version, including ones that this watcher did not publish."""
         return next(iter(find_versions(self._folder).values()), None)
 
     def tune_metrics(self, version: Path) -> dict[str, float]:
         return dict(self._written[version.name]["metrics"]) if self._is_ours(version.name) else {}
 
     def has_had(self, artifact: Artifact) -> bool:
-        """A version of format 1 is recorded under the hash of its weights and graphs alone."""
+        """Return whether this watcher has published the artifact before.
+
+        A version of format 1 is recorded under the hash of its weights and graphs alone.
+        """
         ids = artifact.id, network_id(read_spec(artifact.path).files)
         return any(entry["id"] in ids and entry["state"] != "failed" for entry in self._written.values())
 
     def publish(self, artifact: Artifact, metrics: dict[str, float]) -> Path:
-        """A number is never used twice, so a client that names one always means the same artifact."""
+        """Copy an artifact in as the next version, and return its folder.
+
+        A number is never used twice, so a client that names one always means the same artifact.
+        """
         taken = [label for label, entry in self._written.items() if entry["state"] != "failed"]
         taken += [path.name for path in self._folder.glob("*")]
         label = str(max((number[0] for number in map(version_number, taken) if number), default=0) + 1)
@@ -56,7 +65,10 @@ class Versions:
         return self._folder / label
 
     def prune(self, keep: int, trash: Path) -> None:
-        """A version stays if it is pinned, or if anyone has changed it or added to it."""
+        """Remove all but the newest `keep` of this watcher's versions.
+
+        A version stays if it is pinned, or if anyone has changed it or added to it.
+        """
         ours = sorted(
             (label for label, entry in self._written.items() if entry["state"] == "published"), key=int
         )

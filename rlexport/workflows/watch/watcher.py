@@ -1,4 +1,4 @@
-"""The loop: take each new checkpoint, judge it, plot it, and publish it if it is due."""
+"""The loop: take each new checkpoint, evaluate it, plot it, and publish it if it is due."""
 
 import logging
 import shutil
@@ -19,7 +19,7 @@ from rlexport.workflows.watch.tensorboard import TensorBoardWriter
 from rlexport.workflows.watch.versions import Versions
 
 _log = logging.getLogger("rlexport.watch")
-_MOST_WAITING = 32  # Converted and not yet judged. It bounds the disk that a backlog takes.
+_MOST_WAITING = 32  # Converted and not yet evaluated. It bounds the disk that a backlog takes.
 
 
 @contextmanager
@@ -42,7 +42,7 @@ class Watcher:
         self.failures: dict[str, Error] = {}  # By checkpoint, until it succeeds.
 
     def run(self, finish: threading.Event) -> None:
-        """Once `finish` is set, deal with the checkpoints that exist, and return."""
+        """Watch until `finish` is set, then deal with the checkpoints that exist, and return."""
         self._prune()
         unseen: deque[CheckpointRef] = deque()
         next_look, last = 0.0, False
@@ -100,7 +100,10 @@ class Watcher:
         shutil.rmtree(candidate.artifact, ignore_errors=True)
 
     def _refusal(self, candidate: Candidate, score: tuple[str, float] | None) -> str | None:
-        """An improvement is one on the newest version, as the present settings score that."""
+        """Return why a candidate is not published, or None.
+
+        An improvement is one on the newest version, as the present settings score that.
+        """
         if self._options.promote == "all" or score is None:
             return "published before" if self._versions.has_had(candidate.artifact) else None
         if not (newest := self._versions.newest()):
@@ -145,7 +148,7 @@ class Watcher:
 
     @contextmanager
     def _surviving(self, reference: CheckpointRef) -> Iterator[None]:
-        """No one checkpoint ends the watch."""
+        """Log and postpone a checkpoint that fails in the block, so that it does not end the watch."""
         try:
             yield
         except Exception as cause:

@@ -12,7 +12,7 @@ from rlexport.formats.spaces import Box, Dict, Discrete, Leaf, MultiDiscrete, Sp
 
 
 def acted_space(space: Space, settings: Settings) -> Space:
-    """The space of the actions that RLlib really sent."""
+    """Return the space of the actions that RLlib really sent."""
     if isinstance(space, Discrete) and settings.algorithm == "MADDPG":
         return Box((space.n,), "float32", 0, 1)
     if isinstance(space, Dict):
@@ -32,7 +32,10 @@ def acted_space(space: Space, settings: Settings) -> Space:
 
 
 def _require_right_keys(space: Dict, settings: Settings) -> None:
-    """Early releases draw in the space's order, and hand the results out by sorted key."""
+    """Refuse a Dict action whose members this release mixes up.
+
+    Early releases draw in the space's order, and hand the results out by sorted key.
+    """
 
     def form(leaf: Leaf) -> tuple[object, ...]:
         return type(leaf), leaf.shape, ActionDistribution().width(leaf), getattr(leaf, "nvec", None)
@@ -100,7 +103,10 @@ def _scaling(context: Context, space: Space) -> list[str]:
 
 
 def _option(context: Context, key: str) -> bool:
-    """Stored connectors count for more than the config, since they are what ran."""
+    """Return whether clip_actions or normalize_actions was on.
+
+    Stored connectors count for more than the config, since they are what ran.
+    """
     connectors = context.stored.action_connectors
     if connectors is not None and not context.settings.is_given(key):
         if context.checkpoint.layout != "rlmodule":

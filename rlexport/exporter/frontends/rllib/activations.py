@@ -19,7 +19,7 @@ _FRAMEWORK_MODULES = (
 
 
 def activation(key: str, value: object) -> str:
-    """Our name for a config's activation, which is a name, or a framework's own class or function."""
+    """Return our name for a config's activation, which is a name, or a framework's own class or function."""
     if value is None:
         return "linear"
     name = class_name(value) or ""

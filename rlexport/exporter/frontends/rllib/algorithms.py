@@ -86,7 +86,7 @@ _BY_STATISTICS = {
 
 
 def known_name(name: str | None) -> str | None:
-    """The built-in algorithm that a class or trainable is named after."""
+    """Return the built-in algorithm that a class or trainable is named after."""
     found = _CLASS.fullmatch((name or "").rpartition(".")[2])
     return _BY_KEY.get(found[1].upper().replace("_", "")) if found else None
 
@@ -142,7 +142,7 @@ def _guess(context: Context) -> str:
 
 
 def _likeliest(context: Context, names: list[str]) -> str:
-    """The best guess where neither the config nor the tensors' names settle it."""
+    """Return the best guess where neither the config nor the tensors' names settle it."""
     if maddpg_layouts(context.stored.weights):
         return "MADDPG"
     for keys, algorithm in _BY_STATISTICS.items():

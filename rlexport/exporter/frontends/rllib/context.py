@@ -22,7 +22,7 @@ class Context:
     notes: Notes
 
     def sampler_setting(self, key: str, *, inferable: bool = True) -> Any:
-        """An option that RLlib's sampler takes from the algorithm, even where a policy has its own value."""
+        """Return an option that RLlib's sampler takes from the algorithm, even where a policy has its own value."""
         stored = self.stored
         if self.settings.is_given(key) or not stored.sampler_config:
             return self.settings.get(key, inferable=inferable)

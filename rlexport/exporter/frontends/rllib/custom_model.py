@@ -47,7 +47,10 @@ def custom_network(
     spaces: tuple[Space, Space],
     wrapped: bool,
 ) -> Network:
-    """`inputs` is None behind connectors. `wrapped`: whether Atari wrappers took the preprocessor's place."""
+    """Trace the user's model, and return it as the policy's network.
+
+    `inputs` is None behind connectors. `wrapped`: whether Atari wrappers took the preprocessor's place.
+    """
     stored, settings, space = context.stored, context.settings, spaces[1]
     family = FAMILIES[settings.algorithm]
     _require_traceable(context, framework)
@@ -112,7 +115,7 @@ def _require_traceable(context: Context, framework: str) -> None:
         raise Error("no-weights", "The checkpoint holds no weights for this policy.")
     refusals = {
         f"under {settings.algorithm}": family not in _TRACED_FAMILIES,
-        "whose weights are one nameless vector": isinstance(stored.weights, np.ndarray),
+        "whose weights are one positional vector": isinstance(stored.weights, np.ndarray),
         "that is a TensorFlow RLModule": bool(stored.module_class) and framework != "torch",
         "with DQN's noisy layers": family == "dqn" and not stored.module_class and settings.flag("noisy"),
         "with a custom action distribution under DQN or SAC": family in ("dqn", "sac")
@@ -125,7 +128,7 @@ def _require_traceable(context: Context, framework: str) -> None:
 
 
 def _spare_tensors(context: Context, framework: str) -> str:
-    """A pattern for the stored tensors that the model need not have: a target's, and the exploration's."""
+    """Return a pattern for the stored tensors that the model need not have: a target's, and the exploration's."""
     torch, tensorflow = exploration_tensors(context)
     if framework == "torch":
         return torch
@@ -135,7 +138,7 @@ def _spare_tensors(context: Context, framework: str) -> str:
 
 
 def _has_one_model(context: Context) -> bool:
-    """Whether a class that the user names can only be meant for this policy's."""
+    """Return whether a class that the user names can only be meant for this policy's."""
     names = set()
     for policy_id in context.options.policies or context.checkpoint.policies:
         stored = context.checkpoint.policies[policy_id]
@@ -147,12 +150,18 @@ def _has_one_model(context: Context) -> bool:
 
 
 def _model_node(feature: Feature) -> Node:
-    """RLlib gives a model no float64."""
+    """Return a feature's node as the model takes it.
+
+    RLlib gives a model no float64.
+    """
     return cast(feature.node) if feature.node.dtype == "float64" else feature.node
 
 
 def _model_space(context: Context, features: Features) -> Space:
-    """A module that keeps only a member of its Dict, as action masking does, saves that member's space."""
+    """Return the observation space that an RLModule is built with.
+
+    A module that keeps only a member of its Dict, as action masking does, saves that member's space.
+    """
     recorded = context.stored.model_observation_space
     shapes = [member.node.shape for member in members(features)]
     if recorded and [leaf.shape for _, leaf in leaves(recorded, sort=True)] == shapes:
@@ -171,7 +180,7 @@ def _model_space(context: Context, features: Features) -> Space:
 
 
 def _previous_action(context: Context, space: Space) -> Any:
-    """As the sampler has it: raw, and flat if the space is nested."""
+    """Return the previous action as the sampler has it: raw, and flat if the space is nested."""
     flat = flatten(previous_actions(space, 1, one_hot=False))
     if isinstance(space, Dict | Tuple) and not context.settings.flag("_disable_action_flattening", False):
         return flat
@@ -241,7 +250,7 @@ _CLASS_OPTIONS = ("custom_model", "custom_action_dist")
 
 
 def model_config(context: Context) -> dict[str, Any]:
-    """The stored options with --set over them. The child adds its RLlib's defaults."""
+    """Return the stored model options with --set over them. The worker adds its RLlib's defaults."""
     stored = context.stored
     config = {key: _plain(stored.config[key], key) for key in _KEYS if key in stored.config}
     if stored.model_config is not None or not isinstance(config.get("model"), dict):
@@ -262,7 +271,7 @@ def model_config(context: Context) -> dict[str, Any]:
 
 
 def custom_classes(config: dict[str, Any]) -> dict[str, str]:
-    """What the config calls each of the user's classes, by dotted key."""
+    """Return what the config calls each of the user's classes, by dotted key."""
     sections = ("model", *(name for names in _SECTIONS for name in names))
     options = {f"{name}.{option}": config[name].get(option) for name in sections for option in _CLASS_OPTIONS}
     return {

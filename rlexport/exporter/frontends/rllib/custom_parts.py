@@ -17,7 +17,7 @@ _MODEL_OPTIONS = {
 
 
 def custom_parts(context: Context) -> list[tuple[str, object]]:
-    """The kind and name of each part that tracing the user's code can supply."""
+    """Return the kind and name of each part that tracing the user's code can supply."""
     stored = context.stored
     values = ((kind, context.settings.get(key, None)) for key, kind in _MODEL_OPTIONS.items())
     parts = [(kind, class_name(value) or value) for kind, value in values if value]
@@ -31,7 +31,10 @@ def custom_parts(context: Context) -> list[tuple[str, object]]:
 
 
 def is_traced(context: Context) -> bool:
-    """Files that record no config can't show that the model is custom, so there the user's word counts."""
+    """Return whether the policy's network comes from the user's code.
+
+    Files that record no config can't show that the model is custom, so there the user's word counts.
+    """
     is_open = not (context.settings.recorded or context.stored.module_class)
     return context.options.code is not None and (is_open or bool(custom_parts(context)))
 

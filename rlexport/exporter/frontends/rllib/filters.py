@@ -15,7 +15,7 @@ from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete
 def apply_filter(
     features: Features, stored: Filter, context: Context, training: dict[str, Array], name: str = "filter"
 ) -> Features:
-    """Also puts into `training` what the filter needs to go on learning."""
+    """Apply a stored MeanStdFilter, and put into `training` what it needs to go on learning."""
     settings, every = context.settings, members(features)
     if len(every) != len(stored.means):
         raise shape_mismatch("the observation filter", f"{len(stored.means)} parts", len(every))

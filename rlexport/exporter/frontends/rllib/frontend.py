@@ -73,7 +73,7 @@ def inspect(path: Path) -> Inspection:
 
 
 def checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactIR:
-    """Describe the chosen policies. An error ends with the notes on the files, which may be its cause."""
+    """Return the IR of the chosen policies. An error ends with the notes on the files, which may be its cause."""
     try:
         return _checkpoint_ir(checkpoint, options)
     except Error as error:
@@ -163,7 +163,10 @@ def _refusal(checkpoint: Checkpoint, refused: dict[str, Error], converted: list[
 
 
 def _check_settings(options: ConvertOptions, contexts: list[Context]) -> None:
-    """A misspelt setting would otherwise leave the default in force, in silence."""
+    """Refuse a misspelt setting, and warn of one that nothing read.
+
+    A misspelling would otherwise leave the default in force, in silence.
+    """
     asked = {"ray_version", "trial_config"}.union(*(context.settings.asked for context in contexts))
     for key in options.settings.keys() - asked:
         if key not in DEFAULTS and not any(context.settings.is_recorded(key) for context in contexts):

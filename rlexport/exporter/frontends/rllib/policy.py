@@ -1,4 +1,4 @@
-"""Describing one stored policy, from its spaces to its actions."""
+"""The IR of one stored policy, from its spaces to its actions."""
 
 from collections.abc import Callable
 
@@ -53,7 +53,7 @@ def open_context(checkpoint: Checkpoint, policy_id: str, options: ConvertOptions
 
 
 def policy_irs(context: Context) -> dict[str, PolicyIR]:
-    """The artifact's entries for it: one, unless its agents have filters of their own."""
+    """Return the artifact's entries for a stored policy: one, unless its agents have filters of their own."""
     notes = context.notes
     for problem in context.stored.problems:
         notes.refuse(problem)

@@ -48,7 +48,7 @@ class Settings:
         return choices[-1]
 
     def stated(self, key: str) -> Any:
-        """What the user or the files say, or ABSENT."""
+        """Return what the user or the files say, or ABSENT."""
         self.asked.add(key)
         if key in self._given:
             return self._given[key]

@@ -28,7 +28,7 @@ class ConvFilter:
     padded: bool = True
 
     def pads(self, size: Shape, *, may_crop: bool) -> list[int]:
-        """ "Same" padding, with the odd pixel at the end. RLlib's torch version can come out negative."""
+        """Return "same" padding, with the odd pixel at the end. RLlib's torch version can come out negative."""
         if not self.padded:
             return [0, 0, 0, 0]
         totals = [
@@ -42,7 +42,10 @@ class ConvFilter:
 def conv_filters(
     settings: Settings, key: str, stated: Any, size: Shape, stored: Sequence[tuple[int, int, int]] = ()
 ) -> list[ConvFilter]:
-    """`stated` is the config's value. `stored` has the channels and kernels that the weights show."""
+    """Return the convolutions for an image of this size.
+
+    `stated` is the config's value. `stored` has the channels and kernels that the weights show.
+    """
     if not stated:
         stated = settings.in_release(CONV_FILTERS.get(size, []))
         kernels = [_pair(key, item[1]) for item in stated]
@@ -104,7 +107,10 @@ def q_network(
     support: tuple[float, float, int],
     centre: str = "actions",
 ) -> Network:
-    """`support` is the lowest return, the highest, and the number of atoms. `centre` is the axis of dueling."""
+    """Return the Q-values of a DQN's heads.
+
+    `support` is the lowest return, the highest, and the number of atoms. `centre` is the axis of dueling.
+    """
     low, high, atoms = support
     if advantages.size != actions * atoms:
         raise shape_mismatch("the Q head", f"{advantages.size} outputs", actions * atoms)

@@ -197,7 +197,7 @@ class Release:
     latest: Version
 
     def choices(self, value: Any) -> list[Any]:
-        """The values that a table's entry has in these releases, the latest last."""
+        """Return the values that a table's entry has in these releases, the latest last."""
         if not isinstance(value, Since):
             return [value]
         changes = [(parse_version(since), item) for since, item in value.items()]

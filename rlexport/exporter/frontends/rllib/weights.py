@@ -1,7 +1,7 @@
 """Finding a model's tensors, however they were stored.
 
 Models ask for each tensor by its torch name, its TensorFlow name and its shape, in the order in which
-TensorFlow would list it. Nameless weights are matched by asking twice: once to learn the order.
+TensorFlow would list it. Positional weights are matched by asking twice: once to learn the order.
 """
 
 import re
@@ -69,17 +69,17 @@ class Weights(ABC):
     def take(self, slot: Slot) -> Array: ...
 
     def shape_of(self, torch: str, tensorflow: str = "$^") -> Shape | None:
-        """The stored shape of the next tensor of that name. Nameless weights have none."""
+        """Return the stored shape of the next tensor of that name. Positional weights have none."""
         return None
 
     def has(self, torch: str, tensorflow: str, otherwise: bool) -> bool:
-        """Whether there is such a tensor; `otherwise` is the answer for nameless weights."""
+        """Return whether there is such a tensor. `otherwise` is the answer for positional weights."""
         return otherwise
 
     def layer(
         self, torch: str, tensorflow: str, *shape: int, bias: bool = True
     ) -> tuple[Array, Array | None]:
-        """A dense or convolutional layer's kernel and bias."""
+        """Return a dense or convolutional layer's kernel and bias."""
         kernel = self.take(Slot(kernel_name(torch), tf_name(tensorflow, "kernel|w"), shape, "tensorflow"))
         if not bias:
             return kernel, None
@@ -93,28 +93,36 @@ class Weights(ABC):
 
     @contextmanager
     def dead(self, condition: bool = True) -> Iterator[None]:
-        """Layers that RLlib builds and never uses. They only hold their place."""
+        """Mark the layers asked for in the block as ones that RLlib builds and never uses.
+
+        They only hold their place.
+        """
         before, self.is_dead = self.is_dead, self.is_dead or condition
         yield
         self.is_dead = before
 
     def mark(self) -> int:
-        """How many tensors were asked for so far."""
+        """Return how many tensors were asked for so far."""
         return 0
 
     def interleave(self, start: int, middle: int, lead: int, gap_after: int = 0) -> None:  # noqa: B027
-        """Two branches of one Keras model were asked for in turn, the second from `middle` on.
+        """Put two branches of one Keras model into Keras's order.
+
+        They were asked for in turn, the second from `middle` on.
 
         Keras lists layers by their distance from an output. `lead` is how many more layers without weights
         follow the second branch than the first. One more follows the first's layer number `gap_after`.
         """
 
     def add_target(self, heads: int | None) -> None:  # noqa: B027
-        """A flat vector has a target network too. With `heads`, the mark where they begin, they come first."""
+        """Account for the target network in a flat vector.
+
+        With `heads`, the mark where they begin, they come first.
+        """
 
     @abstractmethod
     def explain(self, torch: str, tensorflow: str, *, keep: bool = False) -> None:
-        """Tensors that acting doesn't need. With `keep`, further training does."""
+        """Account for tensors that acting doesn't need. With `keep`, they are kept for further training."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -126,7 +134,10 @@ def kernel_name(torch: str) -> str:
 
 
 def tf_name(layer: str, variable: str) -> str:
-    """TensorFlow puts scopes before a name, and a counter after one that repeats."""
+    """Return the pattern for a TensorFlow variable's name.
+
+    TensorFlow puts scopes before a name, and a counter after one that repeats.
+    """
     return rf"(.*/)?({layer})(_\d+)?/({variable})(_\d+)?"
 
 
@@ -191,6 +202,6 @@ class NamedWeights(Weights):
 
 
 def readable(pattern: str) -> str:
-    """A name's pattern as the plainest name that fits it."""
+    """Return a name's pattern as the plainest name that fits it."""
     plain = re.sub(r"\([^()]*\)\?", "", pattern)
     return re.sub(r"\(([^()|]*)[^()]*\)", r"\1", plain).replace("\\", "")

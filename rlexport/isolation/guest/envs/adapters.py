@@ -1,7 +1,7 @@
 """One episode of an environment, whichever API that has, and its score.
 
 A turn maps each agent that must act to its observation and the reward since its last action. That reward is
-None where the agent starts with an empty memory. The only agent of a plain environment is called SOLO.
+None where the agent starts with an empty memory. The only agent of a plain environment is called SINGLE_AGENT.
 """
 
 from __future__ import annotations
@@ -103,7 +103,7 @@ def has_agents(env: Any) -> bool:
 
 
 def reset(env: Any, seed: int) -> Any:
-    """The first observation, through any of the signatures that gym and Gymnasium have had."""
+    """Reset the environment by any signature that gym and Gymnasium have had, and return the first observation."""
     if _takes_seed(env) and _takes_seed(getattr(env, "unwrapped", env)):
         result = env.reset(seed=seed)
     else:

@@ -15,14 +15,17 @@ _NOOP, _FIRE, _MOVE = 0, 1, 2
 
 
 def emulator(env: Any) -> Any:
-    """The environment that holds the ALE, or None."""
+    """Return the environment that holds the ALE, or None."""
     core = getattr(env, "unwrapped", env)
     core = getattr(core, "gym_env", core)  # Early Gymnasium reached Atari through gym.
     return core if hasattr(core, "ale") and hasattr(core, "get_action_meanings") else None
 
 
 class AtariAdapter(SingleAgentAdapter):
-    """The policy sees each life as an episode. The score is the whole game's, unclipped, as RLlib reports it."""
+    """Plays an Atari game as RLlib's wrappers did.
+
+    The policy sees each life as an episode. The score is the whole game's, unclipped, as RLlib reports it.
+    """
 
     def __init__(self, env: Any, wrappers: dict[str, dict[str, int]], shape: tuple[int, ...]) -> None:
         super().__init__(env)

@@ -11,7 +11,10 @@ from rlexport.isolation.guest.spaces import from_gym
 
 
 def read_env_spec(env: Any, multi_agent: bool) -> dict[str, Any]:
-    """`spaces` has a pair for each agent that declares one. `shared` is a pair that names no agent."""
+    """Return an environment's agents and spaces as plain data.
+
+    `spaces` has a pair for each agent that declares one. `shared` is a pair that names no agent.
+    """
     multi_agent = multi_agent or has_agents(env)
     plain = [_declared(env, name) for name in ("observation_space", "action_space")]
     if not multi_agent:

@@ -49,7 +49,7 @@ def make_env(source: Any, config: dict[str, Any], copy: int) -> Any:
 
 
 def registered_creator(name: Any) -> Any:
-    """What `ray.tune.register_env` got for this name in this process, or else the name."""
+    """Return what `ray.tune.register_env` got for this name in this process, or else the name."""
     registry = sys.modules.get("ray.tune.registry")
     if registry and isinstance(name, str) and registry._global_registry.contains(registry.ENV_CREATOR, name):
         return registry._global_registry.get(registry.ENV_CREATOR, name)
@@ -57,7 +57,7 @@ def registered_creator(name: Any) -> Any:
 
 
 def _resolve(text: str) -> Any:
-    """A callable, or an id that may be registered by now."""
+    """Return the callable that a text names, or else an id, which may be registered by now."""
     where, _, name = text.strip().rpartition(":")
     if not where:
         return registered_creator(name)
@@ -82,7 +82,10 @@ def _import(where: str) -> Any:
 
 
 def _call(creator: Any, config: dict[str, Any], copy: int) -> Any:
-    """RLlib's creators take the config whole. Gymnasium's and PettingZoo's take keywords."""
+    """Call what makes the environment.
+
+    RLlib's creators take the config whole. Gymnasium's and PettingZoo's take keywords.
+    """
     try:
         first = next(iter(inspect.signature(creator).parameters.values()), None)
     except ValueError:  # A class written in C.

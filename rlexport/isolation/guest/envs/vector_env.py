@@ -27,7 +27,7 @@ class VectorEnv:
         self._multi_agent = False
 
     def env_spec(self, multi_agent: bool) -> dict[str, Any]:
-        """Comes first. `teams` says that there are several agents, where the environment does not."""
+        """Return the env spec. Call this first. `multi_agent` says so where the environment itself does not."""
         self._grow(1)
         try:
             env_spec = read_env_spec(self._envs[0], multi_agent)
@@ -37,7 +37,7 @@ class VectorEnv:
         return env_spec
 
     def start(self, seeds: list[int], atari: dict[str, Any] | None) -> dict[int, Any]:
-        """Begin an episode for each seed, and give each lane's first turn."""
+        """Begin an episode for each seed, and give each copy's first turn."""
         self._grow(len(seeds))
         _seed_globals(seeds[0])
         kind = MultiAgentAdapter if self._multi_agent else SingleAgentAdapter
@@ -53,7 +53,7 @@ class VectorEnv:
         return turns
 
     def step(self, actions: dict[int, dict[str, Any]]) -> tuple[dict[int, Any], dict[int, Any]]:
-        """The next turns, and the scores of the lanes that have ended."""
+        """Step each copy, and return the next turns and the scores of the episodes that have ended, by index."""
         turns, scores = {}, {}
         for index, chosen in actions.items():
             adapter = self._adapters[index]
@@ -70,7 +70,10 @@ class VectorEnv:
         return turns, scores
 
     def close(self) -> None:
-        """An environment that the user made stays open."""
+        """Close the copies.
+
+        An environment that the user made stays open.
+        """
         for env in () if is_env(self._source) else self._envs:
             try:
                 getattr(env, "close", lambda: None)()
@@ -117,12 +120,15 @@ def _warn_of_learning_wrappers(env: Any) -> None:
 
 
 def _is_running_statistics(value: Any) -> bool:
-    """Whether it has the fields of the RunningMeanStd that Gym, Gymnasium and most copies of it share."""
+    """Return whether it has the fields of the RunningMeanStd that Gym, Gymnasium and most copies of it share."""
     return {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()
 
 
 def _seed_globals(seed: int) -> None:
-    """Many environments ignore their seed, and draw from these."""
+    """Seed Python's and NumPy's global generators.
+
+    Many environments ignore their seed, and draw from these.
+    """
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
@@ -143,7 +149,10 @@ def host(channel: Channel, log_level: int, arguments: tuple[Any, ...]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """The parent can't import the environment's own classes."""
+    """Return a value as plain containers and arrays.
+
+    The parent can't import the environment's own classes.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):

@@ -12,12 +12,12 @@ from rlexport.isolation.guest.tracing.messages import TraceRequest
 
 
 def descends_from(item: Any, *bases: str) -> bool:
-    """By the base's name, so that nothing need be imported to ask."""
+    """Return whether a class has a base of one of these names, so that nothing need be imported to ask."""
     return inspect.isclass(item) and any(base.__name__ in bases for base in item.__mro__)
 
 
 def find_class(request: TraceRequest, module: ModuleType, base: str, recorded: str | None) -> Any:
-    """The user's subclass of `base` that the checkpoint calls `recorded`.
+    """Return the user's subclass of `base` that the checkpoint calls `recorded`.
 
     Neither :Name nor being the only candidate counts where the policies have different classes.
     """

@@ -15,7 +15,10 @@ _LAYERS = ("torch.nn.modules.activation", "torch.nn.functional")
 
 
 def revive(value: Any, module: ModuleType) -> Any:
-    """A name is looked up in the user's code or among torch's activations. Nothing is imported for it."""
+    """Put classes and spaces back into a config.
+
+    A name is looked up in the user's code or among torch's activations. Nothing is imported for it.
+    """
     if isinstance(value, (list, tuple)):
         return type(value)(revive(item, module) for item in value)
     if not isinstance(value, dict):

@@ -46,7 +46,7 @@ def main(request: TraceRequest) -> TraceResult:
 
 
 def trace_live(model: Any, request: TraceRequest) -> TraceResult:
-    """This one runs in the user's own process, where the model is."""
+    """Trace a live model, in the user's own process."""
     import tensorflow as tf
 
     from rlexport.isolation.guest.tracing.tf_model import EagerModel
@@ -106,7 +106,10 @@ def _traceable(model: Any, request: TraceRequest) -> TraceableModel:
 
 
 def _fed(model: Any, observation: Any, request: TraceRequest) -> Any:
-    """A Dict's members go to the inputs of their names, and a Tuple's in order."""
+    """Return the observation as the model's inputs.
+
+    A Dict's members go to the inputs of their names, and a Tuple's in order.
+    """
     import tensorflow as tf
 
     slots, members = getattr(model, "inputs", None), nests.flatten(observation)

@@ -36,7 +36,7 @@ _OPERATORS = re.compile(
 
 
 def main(path: str) -> dict[str, Any]:
-    """A summary for people."""
+    """Return a summary of a Keras file, for a message."""
     version, config = read_config(path)
     listed = _settings(config).get("layers")
     layers = [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
@@ -56,7 +56,7 @@ def main(path: str) -> dict[str, Any]:
 
 
 def read_config(path: str) -> tuple[str, Any]:
-    """The version of Keras that wrote the file, and the model's config: None if it has only weights."""
+    """Return the version of Keras that wrote the file, and the model's config: None if it has only weights."""
     try:
         if not zipfile.is_zipfile(path):
             with open(path, "rb") as file:
@@ -88,7 +88,7 @@ def read_config(path: str) -> tuple[str, Any]:
 
 
 def code_in(config: Any, defined: set[str]) -> list[str]:
-    """What in the config would run code, but for the names that the user's own code has `defined`."""
+    """Return what in the config would run code, apart from the names that the user's own code has `defined`."""
     found: list[str] = []
     for item in _objects(config):
         kind, settings, module = str(item.get("class_name")), _settings(item), item.get("module")
@@ -124,7 +124,7 @@ def needs_code(found: list[str]) -> Refusal:
 
 
 def _objects(config: Any) -> Iterator[dict[str, Any]]:
-    """Everything that Keras would make an object of, in order. How the model was compiled is never loaded."""
+    """Yield everything that Keras would make an object of, in order. How the model was compiled is never loaded."""
     stack = [config]
     while stack:
         item = stack.pop()

@@ -77,7 +77,10 @@ def _keep_variables_hashable() -> None:
 
 
 def _config(request: TraceRequest, module: ModuleType) -> dict[str, Any]:
-    """RLlib would import a class that the config names, so each is replaced by one from the user's code."""
+    """Return the config to build the model from.
+
+    RLlib would import a class that the config names, so each is replaced by one from the user's code.
+    """
     from ray.rllib.models import MODEL_DEFAULTS, ModelCatalog
 
     defaults = {"model": MODEL_DEFAULTS}
@@ -121,7 +124,10 @@ def _observation_space(request: TraceRequest, model_config: dict[str, Any]) -> A
 
 
 def _lengths(observation: Any, framework: str) -> Any:
-    """Each row is a sequence of one step. Counting any other input's rows would make the graph need it."""
+    """Return the sequence lengths.
+
+    Each row is a sequence of one step. Counting any other input's rows would make the graph need it.
+    """
     first = next(iter(nests.flatten(observation).values()))
     library = importlib.import_module("torch" if framework == "torch" else "tensorflow")
     rows = first.shape[0] if framework == "torch" else library.shape(first)[0]
@@ -129,7 +135,10 @@ def _lengths(observation: Any, framework: str) -> Any:
 
 
 def _require_plain_views(model: Any) -> None:
-    """A trajectory view's padding at the start of an episode differs between releases."""
+    """Refuse a model that looks further back than one step.
+
+    A trajectory view's padding at the start of an episode differs between releases.
+    """
     views = getattr(model, "view_requirements", None) or getattr(model, "inference_view_requirements", {})
     for key, view in views.items():
         column, shift = view.data_col or key, str(getattr(view, "shift", 0))
@@ -151,7 +160,10 @@ def _algorithm_module(algorithm: str, name: str) -> Any:
 
 
 def _policy(config: dict[str, Any]) -> Any:
-    """What RLlib's functions need of a policy. A real one would build a loss and an optimizer too."""
+    """Return a stand-in with what RLlib's functions need of a policy.
+
+    A real one would build a loss and an optimizer too.
+    """
     return SimpleNamespace(config=config, _get_is_training_placeholder=lambda: False)
 
 

@@ -19,7 +19,7 @@ def flatten(nest: Any, path: Path = ()) -> Flat:
 
 
 def fill(template: Any, flat: Flat, path: Path = ()) -> Any:
-    """New containers in the template's form, since models change the ones that they are given."""
+    """Return new containers in the template's form, since models change the ones that they are given."""
     if isinstance(template, Mapping):
         return {key: fill(item, flat, (*path, key)) for key, item in template.items()}
     if isinstance(template, (tuple, list)):

@@ -20,7 +20,7 @@ _SPACES = ("observation_space", "action_space")
 
 
 def find_factory(request: TraceRequest, module: ModuleType) -> Any:
-    """None where the code holds RLlib's classes instead."""
+    """Return the function or class that makes the model, or None where the code holds RLlib's classes instead."""
     if request.name:
         named = getattr(module, request.name)
         if descends_from(named, *_RLLIB_BASES):
@@ -53,13 +53,13 @@ def find_factory(request: TraceRequest, module: ModuleType) -> Any:
 
 
 def _has_rllib_classes(module: ModuleType) -> bool:
-    """A file may do nothing but register a class from elsewhere."""
+    """Return whether the code has RLlib's classes. A file may do nothing but register one from elsewhere."""
     items = vars(module).values()
     return "ModelCatalog" in vars(module) or any(descends_from(item, *_RLLIB_BASES) for item in items)
 
 
 def _arguments(request: TraceRequest, module: ModuleType) -> dict[str, Any]:
-    """What a factory may ask for. The spaces are still plain, since Gymnasium may be absent."""
+    """Return what a factory may ask for. The spaces are still plain, since Gymnasium may be absent."""
     config = revive(request.config["model"], module)
     options = config.get("custom_model_config") or config.get("custom_options") or {}
     return {

@@ -33,7 +33,7 @@ class Recorder:
         return self.inputs((self._rows * _TRACED_ROWS)[:_TRACED_ROWS])
 
     def episodes(self) -> list[list[RecordedStep]]:
-        """Every sample by itself, then batches over several steps. A step is its rows and its outputs."""
+        """Record the answers to every sample by itself, then to batches over several steps."""
         singles = []
         for row in self._rows:
             with suppress(Exception):  # A model may reject what its environment never gives.
@@ -51,7 +51,7 @@ class Recorder:
         return singles + batches
 
     def agrees_with(self, other: Any) -> bool:
-        """Whether that model, run now, answers as this one does."""
+        """Return whether that model, run now, answers as this one does."""
         for row in self._rows[:_COMPARED_ROWS]:
             ours, theirs = self._model.run(self.inputs([row])), other.run(self.inputs([row]))
             if not all(np.allclose(ours[path], theirs[path], 1e-5, 1e-7, equal_nan=True) for path in ours):

@@ -79,7 +79,10 @@ def build(request: TraceRequest, module: ModuleType) -> TraceableModel:
 
 
 def _closest_build(request: TraceRequest, module: ModuleType) -> Any:
-    """The build whose tensors' names differ least from the stored ones, so that a misfit names the real gap."""
+    """Return the build whose tensors' names differ least from the stored ones.
+
+    A mismatch then names the real gap.
+    """
     stored = set(request.weights)
     builds = [_construct(request, module, inference_only=False)]
     own = set(builds[0].state_dict())
@@ -144,7 +147,7 @@ def _class(request: TraceRequest, module: ModuleType, base: str, recorded: str) 
 
 
 def _distribution(model: Any, found: dict[str, Any], batch: dict[str, Any]) -> str | None:
-    """The built-in rule by which the module both acts and explores, if there is one."""
+    """Return the built-in distribution by which the module both acts and explores, if there is one."""
     if "actions" in found:
         return None
     logits = found["action_dist_inputs"]

@@ -21,7 +21,10 @@ _RECURRENT = ("RNN", "SimpleRNN", "GRU", "LSTM")
 
 
 class EagerModel:
-    """With no seed it changes nothing in the process, which may be the user's own."""
+    """A model in eager TensorFlow.
+
+    With no seed it changes nothing in the process, which may be the user's own.
+    """
 
     def __init__(self, build: Callable[[], TraceableModel], request: TraceRequest, seed: int | None) -> None:
         if seed is not None:
@@ -29,7 +32,10 @@ class EagerModel:
         self.traceable, self._request = build(), request
 
     def prepare(self, inputs: nests.Flat) -> None:
-        """Layers may make their variables on the first call."""
+        """Load the weights, after one call.
+
+        Layers may make their variables on the first call.
+        """
         if self._request.weights is not None:
             self.run(inputs)
             for variable, array in tf_weights.match([_variables(self.traceable.model)], self._request, ""):
@@ -113,7 +119,10 @@ class GraphModel:
 
 
 def _start_afresh(seed: int) -> None:
-    """Keras numbers its layers across the process, and the checkpoint has the names of a first model."""
+    """Reset Keras and seed TensorFlow.
+
+    Keras numbers its layers across the process, and the checkpoint has the names of a first model.
+    """
     for keras in _kerases():
         keras.backend.clear_session()
     tf.random.set_seed(seed)
@@ -146,7 +155,10 @@ def _exported(graph: Any, inputs: nests.Flat, outputs: nests.Flat) -> ExportedGr
 
 @contextmanager
 def _unrolled() -> Iterator[None]:
-    """Keras's recurrent layers without their loop, which no artifact may hold. An unknown length is one step."""
+    """Run Keras's recurrent layers without their loop, which no artifact may hold.
+
+    An unknown length is one step.
+    """
 
     def with_length(tensor: Any) -> Any:
         if tensor is None or tensor.shape.as_list()[1] is not None:

@@ -63,7 +63,10 @@ def _by_name(variables: list[Any], stored: list[Any]) -> tuple[list[Any], list[A
 
 
 def _by_rank(variables: list[Any], stored: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The counter in `dense_7` depends on what was built before, but its order does not."""
+    """Pair variables with stored arrays by the order of their names' counters.
+
+    The counter in `dense_7` depends on what was built before, but its order does not.
+    """
     pairs, groups = [], _grouped(stored)
     for key, own in _grouped(variables).items():
         theirs = groups.pop(key) if len(groups.get(key, ())) == len(own) else []

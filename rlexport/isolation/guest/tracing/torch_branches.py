@@ -65,7 +65,9 @@ def refuse_branches(call: Callable[[nests.Flat], nests.Flat], inputs: Callable[[
 def _watch(
     call: Callable[[nests.Flat], nests.Flat], inputs: nests.Flat, replaced: dict[int, Any]
 ) -> tuple[list[_Exit], dict[nests.Path, Any]]:
-    """Each exit in order, and each output's values with a hash of the operations that led to it."""
+    """Run the model, and return each exit in order, and each output's values with a hash of the operations that
+    led to it.
+    """
     exits: list[_Exit] = []
 
     class Watched(torch.Tensor):  # type: ignore[misc]
@@ -99,7 +101,7 @@ def _history(value: Any) -> Any:
 
 
 def _caller() -> tuple[Any, int]:
-    """The nearest code that is not the machinery of tensors."""
+    """Return the nearest code that is not the machinery of tensors."""
     frame: Any = sys._getframe(2)
     torch_folder = os.path.dirname(torch.__file__)
     while os.path.dirname(frame.f_code.co_filename) == torch_folder:

@@ -21,19 +21,25 @@ def fill_exporter_gaps() -> None:
 
 
 def _nanmean(tensor: Any, *arguments: Any, **options: Any) -> Any:
-    """A dueling head centres its advantages with this."""
+    """Return a mean that old exporters can trace. A dueling head centres its advantages with `nanmean`."""
     counts = ~torch.isnan(tensor)
     total = torch.where(counts, tensor, torch.zeros_like(tensor)).sum(*arguments, **options)
     return total / counts.to(tensor.dtype).sum(*arguments, **options)
 
 
 def _broadcast(*tensors: Any) -> tuple[Any, ...]:
-    """Every distribution broadcasts its parameters, with an operator that old exporters lack."""
+    """Broadcast tensors by arithmetic.
+
+    Every distribution broadcasts its parameters, with an operator that old exporters lack.
+    """
     whole = sum(torch.zeros_like(item, dtype=torch.float32) for item in tensors)
     return tuple(item.expand_as(whole) for item in tensors)
 
 
 def _concatenate(plain: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
-    """Old exporters forget that torch promotes the parts to one type, as it does a one-hot action."""
+    """Concatenate tensors after casting them to one type.
+
+    Old exporters forget that torch promotes the parts to one type, as it does a one-hot action.
+    """
     common = reduce(torch.promote_types, (item.dtype for item in tensors))
     return plain([item.to(common) for item in tensors], *arguments, **options)

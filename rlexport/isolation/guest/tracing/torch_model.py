@@ -29,7 +29,7 @@ class TorchModel:
         self.traceable.model.eval()
 
     def prepare(self, inputs: nests.Flat) -> None:
-        """Nothing waits for a first call here."""
+        """Do nothing: a torch model has its weights already."""
 
     def run(self, inputs: nests.Flat) -> nests.Flat:
         with torch.no_grad():
@@ -56,7 +56,7 @@ class TorchModel:
         return graph
 
     def depends_on_mode(self, inputs: nests.Flat) -> bool:
-        """Whether dropout or batch statistics change the answer. This spoils the model, so it comes last."""
+        """Return whether dropout or batch statistics change the answer. This spoils the model, so it comes last."""
         before = self.run(inputs)[("dist_inputs",)]
         self.traceable.model.train()
         return not np.allclose(self.run(inputs)[("dist_inputs",)], before, 1e-4, 1e-6, equal_nan=True)
@@ -91,7 +91,7 @@ def _load(model: Any, stored: dict[str, Any], spare: str) -> None:
 
 
 def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs: dict[str, Any]) -> bytes:
-    """With the tracing exporter: every torch has it, and it puts no paths in the graph."""
+    """Export with the tracing exporter: every torch has it, and it puts no paths in the graph."""
     fill_exporter_gaps()
     options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     for opset in _OPSETS:

@@ -37,7 +37,10 @@ def main(request: TraceRequest) -> TraceResult:
 
 
 def import_tensorflow(legacy: bool) -> None:
-    """Before RLlib, which would turn eager mode off. `legacy` makes tf.keras Keras 2, as RLlib needs it."""
+    """Import TensorFlow before RLlib, which would turn eager mode off.
+
+    `legacy` makes tf.keras Keras 2, as RLlib needs it.
+    """
     if legacy and importlib.util.find_spec("tf_keras"):
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
     importlib.import_module("tensorflow")

@@ -13,8 +13,10 @@ from rlexport.isolation.guest.tracing import nests
 
 @dataclass
 class TraceableModel:
-    """`step` takes obs, previous_action, reward and state. It gives dist_inputs and the next state, and
-    action where no built-in rule chooses it. `value` is called right after it, with the same inputs.
+    """A model of any kind, as one step from tensors to tensors.
+
+    `step` takes obs, previous_action, reward and state. It gives dist_inputs and the next state, and action
+    where no built-in rule chooses it. `value` is called right after it, with the same inputs.
     """
 
     model: Any  # What holds the weights.
@@ -32,7 +34,7 @@ class TraceableModel:
 
 
 def as_array(value: Any) -> Any:
-    """As a type that a graph's inputs and outputs may have."""
+    """Return a tensor as an array of a type that a graph's inputs and outputs may have."""
     array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
     return array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
 

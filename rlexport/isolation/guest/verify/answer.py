@@ -21,7 +21,9 @@ from rlexport.isolation.guest.verify.unpickling import Loader
 
 
 def main(request: dict[str, Any]) -> dict[str, Any]:
-    """A sampler adds to the result: the `policies` that RLlib restores, whether the checkpoint `has_own_config`,
+    """Return RLlib's answers to the request's episodes.
+
+    A sampler adds to the result: the `policies` that RLlib restores, whether the checkpoint `has_own_config`,
     the entries `without_spaces` in it, and whether a preprocessor `flattens` the observation.
     """
     stay_local()

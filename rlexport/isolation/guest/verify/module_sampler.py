@@ -73,7 +73,7 @@ def play(
 
 
 def _module(folder: Path, loader: Loader) -> Any:
-    """The learner's copy, which has the value head that an EnvRunner's copy drops."""
+    """Load the learner's copy, which has the value head that an EnvRunner's copy drops."""
     if not (folder / CONSTRUCTOR).is_file():
         return lookup("core.rl_module.rl_module:RLModule").from_checkpoint(str(folder)).eval()
     made = loader.file(folder / CONSTRUCTOR)
@@ -105,7 +105,10 @@ def _pipeline_folders(restored: Restored, config: Any) -> dict[str, Path]:
 
 
 def _config(restored: Restored, request: dict[str, Any]) -> Any:
-    """A module that was saved alone has no config, and gets the algorithm's defaults."""
+    """Return the algorithm's config.
+
+    A module that was saved alone has no config, and gets the algorithm's defaults.
+    """
     stored = restored.config or {}
     config = algorithm_class(restored.algorithm, request["algorithm"]).get_default_config()
     kept = {
@@ -191,7 +194,10 @@ def _keep_only(config: Any, modules: dict[str, Any]) -> None:
 
 
 def _modules_of(config: Any, agent: Any) -> list[str]:
-    """The modules that the checkpoint's own function gives an agent. It may draw them, or go by the episode."""
+    """Return the modules that the checkpoint's own function gives an agent.
+
+    It may draw them, or go by the episode.
+    """
     found = []
     for at in range(_MAPPING_TRIES):
         with contextlib.suppress(Exception):  # It may want more of an episode than this.
@@ -202,7 +208,7 @@ def _modules_of(config: Any, agent: Any) -> list[str]:
 def _agent_and_module(
     entry: str, request: dict[str, Any], spaces: dict[Any, Any], served: dict[Any, list[str]]
 ) -> tuple[Any, str]:
-    """The agent that plays an entry of the artifact, and the module that RLlib has for that agent."""
+    """Return the agent that plays an entry of the artifact, and the module that RLlib has for that agent."""
     stated = [agent for agent in spaces if str(agent) in request["agents"][entry]]
     mapped = [agent for agent in spaces if entry in served[agent]]
     fitting = [agent for agent in spaces if spaces[agent] == request["spaces"][entry]]

@@ -25,7 +25,10 @@ class Saved:
 
 
 def load(restored: Restored, entries: list[str], loader: Loader) -> Saved:
-    """`entries` are the artifact's policies. Of those that have a folder, only these are read."""
+    """Load what a rollout worker is restored from.
+
+    `entries` are the artifact's policies. Of those that have a folder, only these are read.
+    """
     state = restored.state if isinstance(restored.state, dict) else {}
     if "policy_spec" in state:
         own_id = as_dict(state["policy_spec"]["config"]).get("__policy_id")
@@ -107,7 +110,10 @@ def _results(file: Path) -> list[dict[str, Any]]:
 
 
 def _overlaid(config: dict[str, Any], reported: dict[str, Any]) -> dict[str, Any]:
-    """JSON keeps only a text, such as "<class 'X'>", of classes, functions and spaces. Those are left out."""
+    """Lay a reported config over another.
+
+    JSON keeps only a text, such as "<class 'X'>", of classes, functions and spaces. Those are left out.
+    """
     merged = dict(config)
     for key, value in reported.items():
         if key == "multiagent" and key in config:

@@ -62,7 +62,10 @@ def build_worker(algorithm: Any, saved: Saved, script: Script, request: dict[str
 
 
 def build_evolution(algorithm: Any, saved: Saved, script: Script, request: dict[str, Any]) -> Any:
-    """ES and ARS have no worker. They hold the policy themselves."""
+    """Build ES or ARS itself.
+
+    ES and ARS have no worker. They hold the policy themselves.
+    """
 
     def stop(*_: Any) -> None:
         raise _Built
@@ -117,7 +120,7 @@ def _configured(saved: Saved) -> dict[Any, Any]:
 
 
 def _parts(spec: Any) -> tuple[Any, ...]:
-    """Class, observation space, action space and config, from each form that a policy's spec has had."""
+    """Return the class, the spaces and the config, from each form that a policy's spec has had."""
     names = ("policy_class", "observation_space", "action_space", "config")
     if isinstance(spec, dict):
         return None, None, None, spec.get("config")
@@ -127,7 +130,7 @@ def _parts(spec: Any) -> tuple[Any, ...]:
 
 
 def _overrides(saved: Saved, name: Any) -> dict[str, Any]:
-    """What one policy's config adds to the algorithm's."""
+    """Return what one policy's config adds to the algorithm's."""
     spec = _configured(saved).get(name)
     if spec is None and name != DEFAULT_ID:  # It was added during training.
         spec = saved.specs.get(name)

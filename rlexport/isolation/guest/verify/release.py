@@ -19,7 +19,7 @@ gym: Any = importlib.import_module("gymnasium" if RELEASE >= (2, 3) else "gym")
 
 
 def lookup(*places: str) -> Any:
-    """The first `module:name` under ray.rllib that this release has, or None."""
+    """Return the first `module:name` under ray.rllib that this release has, or None."""
     for place in places:
         module, _, name = place.partition(":")
         with contextlib.suppress(ImportError, AttributeError):
@@ -37,7 +37,10 @@ def replace(owner: Any, name: str, value: Any) -> bool:
 
 
 def stay_local() -> None:
-    """A sampler needs no cluster, and an old one would listen on every network interface."""
+    """Keep RLlib from starting Ray.
+
+    A sampler needs no cluster, and an old one would listen on every network interface.
+    """
 
     def refuse(*_: Any, **__: Any) -> None:
         raise Refusal("unsupported", "This algorithm's sampler can't be built without starting Ray.")
@@ -51,7 +54,7 @@ def stay_local() -> None:
 
 
 def algorithm_class(stored: Any, name: str) -> Any:
-    """RLlib's own class behind the stored one, or else the one of that name."""
+    """Return RLlib's own class behind the stored one, or else the one of that name."""
     for base in getattr(stored, "__mro__", ()):
         # Tune's subclass has the name of its base.
         is_own = getattr(sys.modules.get(base.__module__), base.__name__, None) is base

@@ -31,13 +31,16 @@ class Script:
         self.rewind()
 
     def rewind(self) -> None:
-        """Some releases try the environment out while they build the sampler, whatever the config says."""
+        """Start again from the first episode.
+
+        Some releases try the environment out while they build the sampler, whatever the config says.
+        """
         self.answers: list[list[dict[str, Any]]] = [[] for _ in self.episodes]
         self._at = 0
         self._outputs: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """RLlib pickles and copies what makes the environment. There must be only one script all the same."""
+        """Pickle as a reference to the one script, since RLlib pickles and copies what makes the environment."""
         return getattr, (Script, "current")
 
     @property
@@ -49,7 +52,10 @@ class Script:
         self._outputs = {name: plain(value).ravel() for name, value in outputs.items() if value is not None}
 
     def reset(self) -> Any:
-        """A reset before the first step starts the same episode again."""
+        """Return the next episode's first observation.
+
+        A reset before the first step starts the same episode again.
+        """
         if 0 < len(self.answers[self._at]) < len(self.episode["rewards"]):
             raise Refusal(
                 "unsupported", "RLlib's sampler broke an episode off, so its answers can't be compared."
@@ -74,7 +80,7 @@ class Script:
 
 
 def plain(value: Any) -> Any:
-    """Arrays of our own, nested as before."""
+    """Return a copy as arrays, nested as before."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
@@ -93,7 +99,7 @@ def _ordered(value: Any, path: tuple[Any, ...], orders: dict[tuple[Any, ...], li
 
 
 def registered(kind: type, script: Script, spaces: Any) -> str:
-    """The name under which RLlib finds such an environment."""
+    """Register such an environment, and return the name under which RLlib finds it."""
     register_env("rlexport-replay", lambda _: kind(script, spaces))
     return "rlexport-replay"
 
@@ -104,7 +110,7 @@ class SingleAgentReplay(gym.Env):  # type: ignore[misc]
         self.observation_space, self.action_space = spaces
 
     def seed(self, seed: Any = None) -> None:
-        """Early releases call this."""
+        """Do nothing. Early releases call this."""
 
     def reset(self, **_: Any) -> Any:
         return (self._script.reset(), {}) if _GYMNASIUM else self._script.reset()
@@ -131,7 +137,7 @@ class MultiAgentReplay(MultiAgentEnv):  # type: ignore[misc]
         super().__init__()
 
     def seed(self, seed: Any = None) -> None:
-        """Early releases call this."""
+        """Do nothing. Early releases call this."""
 
     def reset(self, **_: Any) -> Any:
         observation = self._script.reset()

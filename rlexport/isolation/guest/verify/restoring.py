@@ -31,7 +31,10 @@ class Restored:
 
 
 def restore(path: Path, loader: Loader) -> Restored:
-    """A policy's folder stands for the algorithm around it, if that algorithm restores it."""
+    """Return what RLlib restores from a path.
+
+    A policy's folder stands for the algorithm around it, if that algorithm restores it.
+    """
     for parent in list(path.parents)[:4] if path.is_dir() else []:
         if _info(parent).get("type") == "Algorithm":
             whole = _restore(parent, loader)
@@ -81,12 +84,15 @@ def _restore(path: Path, loader: Loader) -> Restored:
 
 
 def _by_config(config: dict[str, Any], parent: Path) -> dict[Any, Path]:
-    """An algorithm builds the modules that its config names, and restores each from its folder."""
+    """Return the folder of each module.
+
+    An algorithm builds the modules that its config names, and restores each from its folder.
+    """
     return {name: parent / name for name in config.get("policies") or [DEFAULT_ID]}
 
 
 def _modules_alone(path: Path, loader: Loader) -> Restored:
-    """A module's, a MultiRLModule's, a learner's or a learner group's folder."""
+    """Read a module's, a MultiRLModule's, a learner's or a learner group's folder."""
     if not (path / CONSTRUCTOR).is_file():
         if not (path / "rl_module_metadata.json").is_file():
             raise Refusal(

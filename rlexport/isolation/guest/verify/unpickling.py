@@ -53,7 +53,7 @@ class Loader:
             self._loading = False
 
     def _stand_in(self, module: str, name: str) -> type:
-        """A class that can be unpickled, and that refuses to be used afterwards."""
+        """Return a class that can be unpickled, and that refuses to be used afterwards."""
         self.absent.add(f"{module}.{name}")
 
         def only_while_loading(*_: Any, **__: Any) -> None:

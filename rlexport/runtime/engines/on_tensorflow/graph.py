@@ -32,13 +32,16 @@ _SETTINGS = {
 
 
 def eagerly() -> AbstractContextManager[None]:
-    """Importing RLlib turns eager mode off for the whole process."""
+    """Run a block in eager mode.
+
+    Importing RLlib turns eager mode off for the whole process.
+    """
     context: AbstractContextManager[None] = tf.__internal__.eager_context.eager_mode()
     return context
 
 
 def trace(model: onnx.ModelProto, weights: bytes, variables: dict[str, Any]) -> Any:
-    """A concrete function from the inputs, by position, to the outputs, by name.
+    """Return a concrete function from the inputs, by position, to the outputs, by name.
 
     The weights go into `variables`, which a policy's graphs share and the caller must keep.
     """
@@ -105,7 +108,10 @@ class _Values:
             self._learn(step.outputs[0], self._computed(step, known)[step.outputs[0]])
 
     def _learn(self, name: str, sizes: Any) -> None:
-        """Sizes that don't involve the batch are constants, and can serve as settings."""
+        """Record a value's sizes.
+
+        Sizes that don't involve the batch are constants, and can serve as settings.
+        """
         if (sizes < 0).any():
             self._partial[name] = sizes
         else:

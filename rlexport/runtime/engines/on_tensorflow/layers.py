@@ -43,7 +43,7 @@ def _conv(
 def _conv_transpose(
     x: Tensor, w: Tensor, bias: Tensor = None, *, group: int = 1, kernel_shape: Any = None, **sliding: Any
 ) -> Tensor:
-    """The same as a plain convolution of the spread-out input with the mirrored kernel."""
+    """Apply a transposed convolution, as a plain one of the spread-out input with the mirrored kernel."""
     found = transposed_window(x.shape[2:], w.shape[2:], **sliding)
     spatial = list(range(2, x.shape.rank))
     w = tf.reverse(_spread(w, found.dilations), spatial)
@@ -56,7 +56,7 @@ def _conv_transpose(
 
 
 def _convolve(x: Tensor, kernels: Sequence[Tensor], bias: Tensor, strides: list[int]) -> Tensor:
-    """One kernel for each group of channels."""
+    """Convolve, with one kernel for each group of channels."""
     order = [*range(2, x.shape.rank), 1, 0]
     parts = zip(tf.split(_channels_last(x), len(kernels), -1), kernels, strict=True)
     y = tf.concat(

@@ -12,7 +12,7 @@ from rlexport.runtime.engines.program import STRAY_INDEX
 
 
 def sizes(x: Tensor) -> list[Any]:
-    """An int for each axis whose size is known, and a tensor for the others."""
+    """Return an int for each axis whose size is known, and a tensor for the others."""
     return [tf.shape(x, tf.int64)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
@@ -57,7 +57,7 @@ def _pad(
 
 
 def _entries(x: Tensor) -> list[Any]:
-    """A vector's entries: ints where tracing can tell them, and tensors where not."""
+    """Return a vector's entries: ints where tracing can tell them, and tensors where not."""
     x = tf.reshape(x, [-1]) if x.shape.rank != 1 else x
     known = tf.get_static_value(x, partial=True)
     known = [None] * x.shape[0] if known is None else known.tolist()
@@ -121,7 +121,10 @@ def _split(x: Tensor, parts: list[int] | None = None, *, axis: int = 0, num_outp
 
 
 def _checked(indices: Tensor, limits: Any) -> Tensor:
-    """Indices from 0 up. On a GPU, TensorFlow would answer one that is out of range with zeros."""
+    """Return the indices counted from 0, after checking their range.
+
+    On a GPU, TensorFlow would answer a stray one with zeros.
+    """
     indices, limits = tf.cast(indices, tf.int64), tf.cast(limits, tf.int64)
     indices = tf.where(indices < 0, indices + limits, indices)
     check = tf.debugging.Assert(tf.reduce_all((indices >= 0) & (indices < limits)), [STRAY_INDEX])
@@ -142,7 +145,7 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 def _coordinates(indices: Tensor, axis: int) -> Tensor:
-    """Turns indices along one axis into coordinates along all."""
+    """Turn indices along one axis into coordinates along all."""
     grid = tf.meshgrid(*(tf.range(size, dtype=tf.int64) for size in sizes(indices)), indexing="ij")
     grid[axis] = tf.cast(indices, tf.int64)
     return tf.stack(grid, -1)

@@ -1,4 +1,4 @@
-"""The torch engine. Import it only once torch is known to be there."""
+"""The torch engine. Importing this package imports torch."""
 
 from rlexport.errors import import_extra
 

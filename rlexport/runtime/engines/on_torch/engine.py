@@ -101,7 +101,7 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """Shuts out the modes that the calling program may be in."""
+        """Shut out the torch modes that the calling program may be in, and on a GPU take its lock."""
         with torch.inference_mode(False), torch.autocast(self.device.partition(":")[0], enabled=False):
             if self.device == "cpu":
                 yield

@@ -39,7 +39,10 @@ class _Call(NamedTuple):
 
 
 class TorchGraph:
-    """`shared` lets a policy's graphs upload each weight once. `half` is the type for matrix products."""
+    """One graph as calls of torch functions.
+
+    `shared` lets a policy's graphs upload each weight once. `half` is the type for matrix products.
+    """
 
     def __init__(self, program: Program, device: str, shared: dict[Key, Tensor], half: Any = None) -> None:
         self._device, self._half = device, half
@@ -65,7 +68,10 @@ class TorchGraph:
         self._constants = {key: value for key, value in self._constants.items() if key in needed}
 
     def __call__(self, inputs: Sequence[Tensor], memo: Memo) -> list[Tensor]:
-        """Once they are arrays, the results go through `finish`."""
+        """Run the graph.
+
+        Once they are arrays, the results go through `finish`.
+        """
         values = dict(self._constants)
         values.update(zip(self._inputs, inputs, strict=True))
         for function, needs, outputs, memoized, spent in self._calls:
@@ -106,7 +112,7 @@ class TorchGraph:
         self._add(function, inputs, outputs, memoized=outputs[0][1] == "host")
 
     def _as(self, name: str, form: Form) -> Key:
-        """The value in this form, converted if need be."""
+        """Return the value in this form, converted if need be."""
         key = (name, form)
         if not name or key in self._known:
             return key if name else _ABSENT

@@ -35,7 +35,10 @@ def _selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507
 
 
 def _reduction(over: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., Tensor]:
-    """`over` keeps the axes that it reduces."""
+    """Return an ONNX reduction made from a function.
+
+    `over` keeps the axes that it reduces.
+    """
 
     def operator(
         x: Tensor, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0

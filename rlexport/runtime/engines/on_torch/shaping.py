@@ -17,7 +17,7 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 def check_indices(
     indices: Tensor, shape: list[int], *, op: str, axis: int = 0, batch_dims: int = 0
 ) -> list[Tensor]:
-    """Indices from 0 up and in range, and whether any was not.
+    """Return the indices counted from 0 and in range, and whether any was not.
 
     On a GPU, an index out of range would trip an assertion that no process recovers from.
     """
@@ -105,7 +105,7 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _rows(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:
-    """`x` as [batch, row, rest], and the rows that the coordinates in `indices` name, in the same form."""
+    """Return `x` as [batch, row, rest], and the rows that the coordinates in `indices` name, in the same form."""
     end = batch_dims + indices.shape[-1]
     places = indices[..., 0]
     for at in range(1, indices.shape[-1]):

@@ -45,7 +45,7 @@ def read_bare_weights(file: Path, stored: object) -> Checkpoint | None:
 
 
 def _are_weights(stored: object) -> bool:
-    """Whether this is one policy's weights: by name, or eager TensorFlow's list."""
+    """Return whether this is one policy's weights: by name, or eager TensorFlow's list."""
     tensors = list(stored.values()) if isinstance(stored, dict) else stored
     return (
         isinstance(tensors, list)
@@ -55,7 +55,10 @@ def _are_weights(stored: object) -> bool:
 
 
 def _exported_model(model: Stub) -> StoredPolicy:
-    """`export_model` pickles the whole ModelV2, which knows its spaces and its own config."""
+    """Read the model.pt that `export_model` wrote.
+
+    `export_model` pickles the whole ModelV2, which knows its spaces and its own config.
+    """
     policy = policy_from_weights(dict(_state_dict(model, "", Budget("a model", MAX_TENSORS), 0)))
     fields = model.attributes
     add_policy_spaces(policy, PolicySpec(None, fields.get("obs_space"), fields.get("action_space")))

@@ -25,7 +25,7 @@ _MODEL_CONFIG_CLASS = "ray.rllib.core.rl_module.default_model_config.DefaultMode
 
 
 def fields_of(stored: object) -> dict[Any, Any]:
-    """The entries of a dict or of a dict subclass, or the attributes of any other object."""
+    """Return the entries of a dict or of a dict subclass, or the attributes of any other object."""
     if isinstance(stored, Stub):
         return stored.entries or stored.attributes
     if stored is not None and not isinstance(stored, dict):
@@ -90,7 +90,7 @@ def env_name(config: dict[str, Any]) -> str | None:
 
 
 def class_lineage(stored: object) -> list[str]:
-    """A class's name and those of its known bases, each once."""
+    """Return a class's name and those of its known bases, each once."""
     if isinstance(stored, Stub):
         return list(dict.fromkeys(stored.lineage()))
     return [stored] if isinstance(stored, str) else []

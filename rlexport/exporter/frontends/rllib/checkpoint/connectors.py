@@ -69,7 +69,7 @@ class Pipeline:
 
 
 def read_constructor(folder: Path) -> tuple[Any, tuple[Any, ...], dict[Any, Any]]:
-    """The class of a checkpointed component, its positional arguments and its keyword arguments."""
+    """Return the class of a checkpointed component, its positional arguments and its keyword arguments."""
     with wrap_errors(folder / CONSTRUCTOR_FILE):
         return constructor_parts(load_dict(folder / CONSTRUCTOR_FILE))
 
@@ -96,7 +96,7 @@ def read_pipeline(folder: Path, *, has_own: bool) -> Pipeline:
 
 
 def _is_live(folder: Path, saved: list[Path], has_own: bool) -> bool:
-    """Whether a connector's folder is of the last save, where the pipeline does not list its connectors.
+    """Return whether a connector's folder is of the last save, where the pipeline does not list its connectors.
 
     Only a filter can be left over unnoticed, since the others change the observation's shape. It is live if
     another connector records its result, which is bounded by its clip value, as the space that it takes.

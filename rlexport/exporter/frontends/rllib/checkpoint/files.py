@@ -20,7 +20,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticErro
 
 
 def quoted(path: Path) -> str:
-    """A path for a message. Its end tells the most."""
+    """Return a path for a message. Its end tells the most."""
     text = str(path)
     return repr(text if len(text) <= 300 else "..." + text[-300:])
 
@@ -101,7 +101,7 @@ def cannot_tell(folder: Path, names: list[str]) -> Error:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Those that are not hidden, by name."""
+    """Return the folders in a folder that are not hidden, by name."""
     try:
         return sorted(item for item in folder.iterdir() if item.is_dir() and not item.name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
@@ -153,7 +153,7 @@ def load_json(file: Path) -> dict[str, Any]:
 
 
 def is_damaged(file: Path) -> bool:
-    """Whether the file can't be decoded. Tune writes a config object to params.json as its `repr`."""
+    """Return whether the file can't be decoded. Tune writes a config object to params.json as its `repr`."""
     try:
         with wrap_errors(file):
             (json.loads if file.suffix == ".json" else decode)(read_bytes(file))

@@ -40,7 +40,7 @@ def foreign_folder(folder: Path, names: list[str]) -> Error | None:
 
 
 def foreign_bytes(file: Path, data: bytes) -> Error | None:
-    """Judge a file before it is decoded."""
+    """Return the error for a file whose first bytes show that it is no checkpoint, or None."""
     if not any(data[:64]):
         return Error("corrupt", f"{quoted(file)} starts with zeros: it was never fully written. {COPY_AGAIN}")
     if data.startswith(b"PK\x03\x04"):
@@ -58,7 +58,7 @@ def foreign_bytes(file: Path, data: bytes) -> Error | None:
 
 
 def foreign_state(file: Path, stored: object) -> Error:
-    """Judge a file by what it decoded to."""
+    """Return the error for a file that decoded to something other than a checkpoint."""
     if not isinstance(stored, dict):
         return _other_thing(file, f"a saved {kind_of(stored)}")
     if stored and all(isinstance(value, np.ndarray) for value in stored.values()):

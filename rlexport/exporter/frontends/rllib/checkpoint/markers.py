@@ -14,7 +14,7 @@ _VERSIONED = ("rllib_checkpoint.json", "metadata.json", "rl_module_metadata.json
 
 
 def tune_metadata(checkpoint: Path) -> dict[Any, Any]:
-    """What Tune wrote with a checkpoint's file or folder, up to Ray 2.6."""
+    """Return what Tune wrote with a checkpoint's file or folder, up to Ray 2.6."""
     if checkpoint.is_dir():
         return load_optional(checkpoint / ".tune_metadata")
     own = checkpoint.with_name(f"{checkpoint.name}.tune_metadata")
@@ -36,7 +36,7 @@ def as_version(stored: object) -> str | None:
 
 
 def ray_version(*folders: Path) -> str | None:
-    """The first that a marker file in these folders records."""
+    """Return the first Ray version that a marker file in these folders records."""
     stored = (load_optional(folder / name).get("ray_version") for folder in folders for name in _VERSIONED)
     return next(filter(None, map(as_version, stored)), None)
 
@@ -46,19 +46,19 @@ def as_count(stored: object) -> int | None:
 
 
 def iteration_of(folder: Path, state: dict[Any, Any]) -> int | None:
-    """The training iteration of a checkpoint folder whose algorithm state this is."""
+    """Return the training iteration of a checkpoint folder whose algorithm state this is."""
     iteration = as_count(state.get("training_iteration"))
     return as_count(tune_metadata(folder).get("iteration")) if iteration is None else iteration
 
 
 def iteration_in_name(file: Path) -> int | None:
-    """RLlib names the file after its iteration."""
+    """Return the iteration in a name such as checkpoint-12, or None."""
     found = re.fullmatch(r"checkpoint-(\d{1,18})", file.name)
     return int(found[1]) if found else None
 
 
 def stored_iteration(checkpoint: Path) -> int | None:
-    """The iteration that a checkpoint's own state or name gives."""
+    """Return the iteration that a checkpoint's own state or name gives."""
     with suppress(Error):
         if file := state_file(checkpoint, "algorithm_state"):
             return iteration_of(checkpoint, load_optional(file))

@@ -49,7 +49,10 @@ PARTS = ("learner_group", "env_runner", "eval_env_runner", *_PIPELINES)
 
 
 def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], only: str | None) -> Checkpoint:
-    """`state` is the algorithm's own, if it has one. `only` is the one module to read."""
+    """Read an algorithm's checkpoint.
+
+    `state` is the algorithm's own, if it has one. `only` is the one module to read.
+    """
     cls, stored_config = state.get("algorithm_class"), state.get("config")
     is_early = stored_config is not None
     if not is_early:
@@ -128,7 +131,7 @@ def _add_pipelines(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
 
 
 def _saved_connectors(config: dict[str, Any]) -> bool:
-    """Whether the user had connectors that should be there. Offline runs save none."""
+    """Return whether the user had connectors that should be there. Offline runs save none."""
     return any(config.get(f"_{name}") for name in _PIPELINES) and config.get("input") == "sampler"
 
 
@@ -168,7 +171,10 @@ def _pipeline(
 
 
 def _add_agent_spaces(checkpoint: Checkpoint, pipeline: Pipeline) -> bool:
-    """A multi-agent environment's spaces are Dicts by agent id, unless it gave one pair for all."""
+    """Record each agent's spaces from the connector pipeline, and return whether there were any.
+
+    A multi-agent environment's spaces are Dicts by agent id, unless it gave one pair for all.
+    """
     multi_agent = any(item.name.endswith(".AgentToModuleMapping") for item in pipeline.connectors)
     if not multi_agent or len(pipeline.spaces) != 2 or not all(map(is_space, pipeline.spaces)):
         return False

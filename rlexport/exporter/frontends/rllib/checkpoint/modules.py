@@ -40,7 +40,7 @@ _CONTAINERS = (
 
 
 def modules_folder(path: Path, places: Sequence[tuple[str, ...]] = MODULE_PLACES) -> Path | None:
-    """The folder of modules in a checkpoint of an algorithm, of its learner group or of a learner."""
+    """Return the folder of modules in a checkpoint of an algorithm, of its learner group or of a learner."""
     tails = [place[start:] for place in places for start in range(len(place))]
     return next((folder for tail in tails if subfolders(folder := path.joinpath(*tail))), None)
 
@@ -51,7 +51,7 @@ def is_module(folder: Path) -> bool:
 
 
 def saved_last_by_module(folder: Path) -> bool:
-    """Whether the constructor file, which every save to a folder replaces, is a module's."""
+    """Return whether the constructor file, which every save to a folder replaces, is a module's."""
     if state_files(folder, "module_state"):
         with suppress(Error), wrap_errors(folder):
             return bool(_module_fields(folder)[1].keys() & _MODULE_FIELDS)
@@ -98,7 +98,7 @@ def listed_modules(folder: Path) -> set[str]:
 
 
 def _container(folder: Path) -> tuple[str | None, set[str]]:
-    """The MultiRLModule's class and its modules' ids, as far as its own files tell."""
+    """Return the MultiRLModule's class and its modules' ids, as far as its own files tell."""
     cls, listed = None, set()
     with suppress(Error), wrap_errors(folder):
         if (folder / EARLY_MARKER).is_file():

@@ -38,7 +38,10 @@ from rlexport.exporter.safe_load.stubs import Stub, class_name
 
 
 def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], only: str | None) -> Checkpoint:
-    """`state` is empty where the algorithm's own file is missing. `only` is the one policy to read."""
+    """Read an algorithm's checkpoint.
+
+    `state` is empty where the algorithm's own file is missing. `only` is the one policy to read.
+    """
     worker, config = fields_of(state.get("worker")), read_config(state.get("config"))
     inline = {policy_id(key): value for key, value in fields_of(worker.get("policy_states")).items()}
     folders = [] if inline else subfolders(path / "policies")
@@ -82,7 +85,10 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
 
 
 def read_lone_policy(path: Path, state: dict[Any, Any], ignored: Counter[str]) -> Checkpoint:
-    """`path` is the policy's folder, or its state file under any name."""
+    """Read a policy that was saved without its algorithm.
+
+    `path` is the policy's folder, or its state file under any name.
+    """
     folder = path if path.is_dir() else path.parent
     name = fields_of(read_policy_spec(state.get("policy_spec")).config).get("__policy_id")
     if not isinstance(name, str):
@@ -107,7 +113,10 @@ def read_policy(state: Any, name: str) -> StoredPolicy:
 
 
 def _add_module(policy: StoredPolicy, name: str) -> None:
-    """Between the two API stacks a Policy could wrap an RLModule, whose spec is in its config."""
+    """Record the RLModule inside a Policy, if there is one.
+
+    Between the two API stacks a Policy could wrap an RLModule, whose spec is in its config.
+    """
     spec = policy.config.get("__marl_module_spec", policy.config.get("__multi_rl_module_spec"))
     if isinstance(spec, Stub):
         members = spec.attributes.get("module_specs", spec.attributes.get("rl_module_specs"))

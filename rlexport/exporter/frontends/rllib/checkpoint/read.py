@@ -96,7 +96,10 @@ def _read_file(file: Path, may_be_packed: bool) -> Checkpoint:
 
 
 def _read_packed(file: Path, state: dict[Any, Any]) -> Checkpoint:
-    """`save_to_object()` and AIR's dict checkpoints hold a checkpoint's files: by name, or as a tar."""
+    """Unpack a checkpoint that is stored inside one pickle, and read it.
+
+    `save_to_object()` and AIR's dict checkpoints hold a checkpoint's files: by name, or as a tar.
+    """
     with TemporaryDirectory(prefix="rlexport-") as scratch:
         folder, archive = Path(scratch, "packed"), Path(scratch, "packed.tar")
         if "fs_checkpoint" in state:
@@ -155,7 +158,7 @@ def _read_last_save(folder: Path, marker: dict[str, Any], only: str | None) -> C
 
 
 def _has_components(folder: Path, marker: dict[str, Any]) -> bool:
-    """Whether the last algorithm to save here wrote a folder for each component, as from Ray 2.32.
+    """Return whether the last algorithm to save here wrote a folder for each component, as from Ray 2.32.
 
     Every algorithm replaces the marker, where that form has version 2. Before it, the state held the config.
     """

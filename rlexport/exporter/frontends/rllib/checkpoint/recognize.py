@@ -32,7 +32,7 @@ _FIRST_KEYS = (b"\x06worker", b"\x06\0\0\0worker", b"\x07weights", b"\x07\0\0\0w
 
 
 def is_checkpoint_folder(folder: Path) -> bool:
-    """Whether this is a checkpoint of Ray 2.1 or later, or the part of one that holds weights."""
+    """Return whether this is a checkpoint of Ray 2.1 or later, or the part of one that holds weights."""
     return (
         any(state_files(folder, stem) for stem in _STEMS)
         or any(
@@ -55,7 +55,7 @@ def _holds_modules(folder: Path | None) -> bool:
 
 
 def single_files(folder: Path) -> list[Path]:
-    """The files in a folder that are checkpoints by themselves, whatever they have been renamed to."""
+    """Return the files in a folder that are checkpoints by themselves, whatever they have been renamed to."""
     return sorted(item for item in folder.iterdir() if _is_single_file(item))
 
 
@@ -79,13 +79,13 @@ def _is_single_file(file: Path) -> bool:
 
 
 def number_in(name: str) -> int | None:
-    """The number in a name such as `checkpoint_000012`. That in `seed_3` is no place in a series."""
+    """Return the number in a name such as `checkpoint_000012`. That in `seed_3` is no place in a series."""
     found = re.fullmatch(r"(?i)(?:checkpoint|ckpt|iter|iteration|step|epoch)[-_]?(\d{1,18})", name)
     return int(found[1]) if found else None
 
 
 def named_checkpoint(path: Path) -> Path:
-    """A marker or a state file with a fixed name stands for what it belongs to."""
+    """Return the checkpoint that a marker or a state file with a fixed name belongs to, or else the path itself."""
     if path.is_file():
         if path.name not in _FOLDER_FILES and path.name not in _TUNE_FILES:
             described = path.with_name(path.name.removesuffix(".tune_metadata"))
@@ -95,7 +95,7 @@ def named_checkpoint(path: Path) -> Path:
 
 
 def whole_checkpoint(path: Path) -> tuple[Path, str | None]:
-    """The checkpoint that a path is part of, and the policy that the path picks, if it picks one.
+    """Return the checkpoint that a path is part of, and the policy that the path picks, if it picks one.
 
     A policy's or a module's folder lacks what the algorithm keeps for it, such as filters and connectors.
     """

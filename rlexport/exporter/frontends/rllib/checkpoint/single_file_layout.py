@@ -39,7 +39,10 @@ def is_single_file(state: dict[Any, Any]) -> bool:
 
 
 def read_single_file(path: Path, state: dict[Any, Any], ignored: Counter[str]) -> Checkpoint:
-    """`path` is the file, or the folder where the state file has a fixed name."""
+    """Read a checkpoint of the single-file layout.
+
+    `path` is the file, or the folder where the state file has a fixed name.
+    """
     if "worker" in state:
         worker = fields_of(load_pickle(state["worker"], ignored))
     elif "filters" in state:  # What `RolloutWorker.save()` returned, written as it is.
@@ -107,7 +110,10 @@ def _configured_spec(key: Any, config: dict[str, Any]) -> PolicySpec:
 
 
 def _add_configured_spaces(policy: StoredPolicy, key: Any, facts: TrialFacts) -> None:
-    """The user's config gives the environment's spaces, before any preprocessing."""
+    """Record the spaces that the config states.
+
+    The user's config gives the environment's spaces, before any preprocessing.
+    """
     configs = (facts.config, facts.pickled)
     specs = [_configured_spec(key, config) for config in configs]
     observation = [spec.observation_space for spec in specs] + [c.get("observation_space") for c in configs]

@@ -30,7 +30,7 @@ _FLEX_DICT = "ray.rllib.utils.spaces.flexdict.FlexDict"
 
 
 def is_space(stored: object) -> bool:
-    """False for None, and for the text that JSON makes of a space."""
+    """Return whether this is a stored space. None is not, nor the text that JSON makes of one."""
     return isinstance(stored, Stub) or (isinstance(stored, dict) and "space" in stored)
 
 
@@ -39,7 +39,7 @@ def read_space(stored: Any) -> Space:
 
 
 def before_preprocessing(stored: Any) -> Any:
-    """The stored space that a preprocessor flattened into this one, or else this one."""
+    """Return the stored space that a preprocessor flattened into this one, or else this one."""
     budget, depth = Budget("a space"), 0
     while True:
         budget.visit(depth := depth + 1)
@@ -50,7 +50,7 @@ def before_preprocessing(stored: Any) -> Any:
 
 
 def dict_members(stored: Any) -> dict[Any, Any] | None:
-    """The still stored members of a Dict, whatever its keys. None for another space."""
+    """Return the members of a Dict, as they are stored and whatever their keys, or None for another space."""
     kind, fields = _kind_and_fields(stored)
     return dict(fields["spaces"]) if kind == "Dict" else None
 

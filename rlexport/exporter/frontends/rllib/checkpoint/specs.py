@@ -18,7 +18,7 @@ DEFAULT_ID = "default_policy"
 
 @dataclass(frozen=True)
 class PolicySpec:
-    """Its parts are still as they are stored."""
+    """A policy's spec, whose parts are still as they are stored."""
 
     policy_class: Any = None
     observation_space: Any = None
@@ -27,7 +27,10 @@ class PolicySpec:
 
 
 def read_policy_spec(stored: Any) -> PolicySpec:
-    """It has been a tuple, a named tuple, an object and a dict. JSON may have left only its repr."""
+    """Read a policy's spec.
+
+    It has been a tuple, a named tuple, an object and a dict. JSON may have left only its repr.
+    """
     if isinstance(stored, Stub):
         stored = stored.args or stored.attributes
     if isinstance(stored, dict):
@@ -52,7 +55,7 @@ def noted_space(policy: StoredPolicy, stored: Any, role: str) -> Space | None:
 
 
 def add_policy_spaces(policy: StoredPolicy, spec: PolicySpec) -> None:
-    """For the spec of a built Policy, whose observation space is the one after preprocessing."""
+    """Record the spaces from the spec of a built Policy, whose observation space is the one after preprocessing."""
     policy.model_observation_space = noted_space(policy, spec.observation_space, "observation")
     if policy.model_observation_space is not None:
         with collect_errors(policy.problems, "The observation space"):

@@ -9,7 +9,7 @@ from rlexport.errors import Error
 from rlexport.formats.spaces import Array, Space
 
 Layout = Literal["single-file", "policy", "rlmodule", "weights"]
-# By name, a nameless list (eager TensorFlow), or one flat vector (early releases, ES and ARS).
+# By name, a positional list (eager TensorFlow), or one flat vector (early releases, ES and ARS).
 Weights: TypeAlias = dict[str, Array] | list[Array] | Array
 
 

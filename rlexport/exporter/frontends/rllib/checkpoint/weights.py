@@ -48,12 +48,18 @@ def policy_from_weights(stored: Any) -> StoredPolicy:
 
 
 def _is_only_tensors(state: dict[Any, Any]) -> bool:
-    """A model may well have a parameter that is called `weights`."""
+    """Return whether `weights` is one tensor, and not the wrapper of them all.
+
+    A model may well have a parameter that is called `weights`.
+    """
     return isinstance(state["weights"], np.ndarray) and "global_timestep" not in state
 
 
 def _has_exploration_settings(state: Any) -> bool:
-    """Up to Ray 0.8, DQN stores [weights, epsilon], and DDPG [weights, noise scale, phase]."""
+    """Return whether the state is a list of the weights and exploration settings.
+
+    Up to Ray 0.8, DQN stores [weights, epsilon], and DDPG [weights, noise scale, phase].
+    """
     if not isinstance(state, list) or len(state) not in (2, 3):
         return False
     is_layer = isinstance(state[0], np.ndarray) and state[0].ndim != 1
@@ -94,7 +100,10 @@ def _weights(stored: Any, problems: list[Error]) -> Weights:
 
 
 def _walk(stored: Any, name: str, budget: Budget, depth: int) -> Iterator[tuple[str, Any]]:
-    """A nested entry gets a dotted name."""
+    """Yield each stored tensor with its name.
+
+    A nested entry gets a dotted name.
+    """
     budget.visit(depth)
     if isinstance(stored, Stub) and (stored.entries or stored.elements):
         stored = stored.entries or stored.elements
@@ -109,7 +118,10 @@ def _walk(stored: Any, name: str, budget: Budget, depth: int) -> Iterator[tuple[
 
 
 def _check_finite(weights: Weights) -> None:
-    """Healthy runs do keep NaN in a running average that has not started, and infinity in a bound."""
+    """Refuse weights that hold NaN or infinity.
+
+    Healthy runs do keep NaN in a running average that has not started, and infinity in a bound.
+    """
     named = {"vector": weights} if isinstance(weights, np.ndarray) else weights
     broken = [
         name

@@ -117,7 +117,9 @@ def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
 
 
 def _named_alike(agent: str, policy_id: str, policies: list[str]) -> bool:
-    """The same name, one inside the other, or the same number; and no other policy as alike."""
+    """Return whether no other policy's name is as like the agent's: the same, one inside the other, or of the
+    same number.
+    """
 
     def likeness(name: str) -> int:
         digits = ["".join(filter(str.isdigit, text)) for text in (agent, name)]

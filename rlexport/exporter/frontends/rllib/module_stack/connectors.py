@@ -42,7 +42,10 @@ class _Pipeline:
     training: dict[str, Array]
 
     def argument(self, connector: Connector, name: str, default: Any) -> Any:
-        """Some releases saved the connectors without their arguments."""
+        """Return a connector's argument, from --set or the checkpoint.
+
+        Some releases saved the connectors without their arguments.
+        """
         key = f"connectors.{name}"
         value = self.context.settings.get(key, connector.arguments.get(name))
         if value is not None or name in connector.arguments:

@@ -85,7 +85,7 @@ def dreamer(parts: Parts, x: Node, space: Space) -> Network:
 
 
 def _initial_state(weights: Weights) -> tuple[Array, Array]:
-    """Worked out here in float64, so that rounding to float32 hides how processors differ."""
+    """Return the learned initial state, computed in float64 so that rounding to float32 hides how processors differ."""
 
     def take(torch: str) -> Array:
         return weights.take(Slot(_WORLD + torch, "", _shape(weights, _WORLD + torch))).astype(np.float64)
@@ -131,7 +131,7 @@ def _encode(parts: Parts, x: Node) -> Node:
 
 
 def _mlp(weights: Weights, x: Node, name: str, torch: str) -> Node:
-    """Blocks of dense, norm and SiLU, and perhaps a plain dense layer at the end."""
+    """Apply blocks of dense, norm and SiLU, and perhaps a plain dense layer at the end."""
     at = 0
     while shape := weights.shape_of(kernel_name(rf"{torch}\._net\.{3 * at}")):
         normed = weights.has(rf"{torch}\._net\.{3 * at + 1}\.weight", "", False)

@@ -15,7 +15,10 @@ NORM_EPSILON = 1e-3
 
 @dataclass(frozen=True)
 class Parts:
-    """In each method `name` is ours, and `torch` is the pattern of the part's stored name."""
+    """Builds the encoders and heads of RLlib's default modules.
+
+    In each method `name` is ours, and `torch` is the pattern of the part's stored name.
+    """
 
     context: Context
     weights: Weights
@@ -40,7 +43,10 @@ class Parts:
         return self._mlp(x, name, torch, layers)
 
     def action_head(self, x: Node, torch: str, outputs: int, *, gaussian: bool) -> Node:
-        """`gaussian`: whether the distribution is one plain Gaussian, whose deviation is then clamped."""
+        """Apply the head that gives the distribution's inputs.
+
+        `gaussian` says that it is one plain Gaussian, whose deviation is then clamped.
+        """
         settings = self.context.settings
         if settings.flag("model.free_log_std") and self.weights.has(rf"{torch}\.log_std", "", True):
             mean = self.head(x, "actor.head", torch, outputs // 2)
@@ -77,7 +83,7 @@ class Parts:
         return self._mlp(cast(x), name, torch, layers)
 
     def _mlp(self, x: Node, name: str, torch: str, layers: list[tuple[int, str, bool]]) -> Node:
-        """Torch numbers the norms and activations too."""
+        """Apply dense layers, each given as its width, its activation and whether it has a norm."""
         index = 0
         for at, (width, function, normed) in enumerate(layers):
             kernel, bias = self.weights.layer(rf"{torch}\.net\.mlp\.{index}", "", width, x.size)

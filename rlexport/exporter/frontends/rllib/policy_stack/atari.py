@@ -14,7 +14,10 @@ _FRAMES = 4
 
 
 def atari_wrappers(context: Context, space: Space) -> tuple[Space, list[Wrapper]]:
-    """The space behind the wrappers, and the wrappers, innermost first. None for any other environment."""
+    """Return the space behind RLlib's Atari wrappers, and those wrappers, innermost first.
+
+    Other environments have none.
+    """
     settings = context.settings
     name = context.options.env if isinstance(context.options.env, str) else context.checkpoint.env or ""
     if not isinstance(space, Box) or len(space.shape) < 2 or FAMILIES[settings.algorithm] == "evolution":

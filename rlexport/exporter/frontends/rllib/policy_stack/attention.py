@@ -58,7 +58,10 @@ def _history(model: Model, reward: Node, space: Space, memory: int) -> list[Node
         )
 
     def recent(last: Callable[[int], Node], count: int) -> Node:
-        """RLlib's connector reads its buffer one step early, and at the buffer's start wraps to the newest."""
+        """Return the last `count` values as the model gets them.
+
+        RLlib's connector reads its buffer one step early, and at the buffer's start wraps to the newest.
+        """
         if not connected:
             return flatten(last(count))
         if count < max(memory, actions, rewards):

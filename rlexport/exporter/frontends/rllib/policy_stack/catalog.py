@@ -42,7 +42,10 @@ def build_model(model: Model, inputs: ModelInput, action_space: Space, outputs: 
 
 
 def _wrapped_model_v1(model: Model, inputs: ModelInput, action_space: Space, outputs: int) -> Output:
-    """A ModelV1 keeps no dead value branch, and a separate one is a second network on top of the first."""
+    """Build a ModelV1 inside a wrapper.
+
+    A ModelV1 keeps no dead value branch, and a separate one is a second network on top of the first.
+    """
     if inputs.whole is None or len(inputs.whole.shape) > 2 or model.flag("free_log_std"):
         raise Error(
             "unsupported",

@@ -125,7 +125,7 @@ def ddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
 
 
 def crr(model: Model, inputs: ModelInput, space: Space) -> Network:
-    """Dense layers on the flat observation, whatever the model config says, and RLlib's usual distribution."""
+    """Build CRR's actor: dense layers on the flat observation, whatever the model config says."""
     context, settings = model.context, model.context.settings
     if not (isinstance(space, Discrete) or is_vector(space)):
         raise Error(
@@ -153,7 +153,10 @@ def is_vector(space: Space) -> TypeGuard[Box]:
 
 
 def _activation(model: Model, key: str, fallback: str) -> str:
-    """Under TensorFlow these actors look the name up in tf.nn, and fall back in silence where it is not there."""
+    """Return an actor's activation.
+
+    Under TensorFlow these actors look the name up in tf.nn, and fall back in silence where it is not there.
+    """
     value = model.context.settings.get(key, "relu", inferable=False)
     if not model.weights.is_torch and isinstance(value, str) and (value == "linear" or not value.islower()):
         return fallback

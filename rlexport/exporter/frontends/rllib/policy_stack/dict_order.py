@@ -194,7 +194,10 @@ class _Placing:
 
 
 def _place_leaf(member: Feature, slot: Feature) -> _Placed | None:
-    """A one-hot slot takes only its own space. Any other takes as many numbers as it has, in any shape."""
+    """Put one member of the observation into a slot, or return None if it does not fit.
+
+    A one-hot slot takes only its own space. Any other takes as many numbers as it has, in any shape.
+    """
     if any(isinstance(side.leaf, Discrete | MultiDiscrete) for side in (member, slot)):
         return _Placed(member, [], []) if member.leaf == slot.leaf else None
     if member.node.size != slot.node.size:

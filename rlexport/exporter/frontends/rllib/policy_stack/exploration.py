@@ -13,7 +13,7 @@ EXPLORATIONS = {
 
 
 def exploration(context: Context) -> str:
-    """The strategy's name, without its module if that is RLlib's."""
+    """Return the strategy's name, without its module if that is RLlib's."""
     name = class_name(context.settings.get("exploration_config.type")) or ""
     return name.rpartition(".")[2] if name.startswith("ray.rllib.utils.exploration") else name
 
@@ -25,7 +25,7 @@ def adds_layer_norm(context: Context) -> bool:
 
 
 def exploration_tensors(context: Context) -> tuple[str, str]:
-    """The torch and TensorFlow names that the strategy's own networks may have among the model's weights.
+    """Return the torch and TensorFlow names that the strategy's own networks may have among the model's weights.
 
     Only Curiosity adds any: RE3 keeps its encoder outside the model. TensorFlow's names can't be told from a
     model's, so there only the config shows that there are some.

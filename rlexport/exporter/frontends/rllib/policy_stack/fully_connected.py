@@ -8,7 +8,10 @@ from rlexport.exporter.graph.nodes import Node, cast, concat, flatten, repeat_ro
 
 
 def fully_connected(model: Model, x: Node, outputs: int | None) -> Output:
-    """Without `outputs`, the result is the last hidden layer."""
+    """Build RLlib's FullyConnectedNetwork.
+
+    Without `outputs`, the result is the last hidden layer.
+    """
     weights, settings = model.weights, model.context.settings
     own = model.sizes("fcnet_hiddens")
     hiddens = own + model.sizes("post_fcnet_hiddens")

@@ -20,12 +20,12 @@ class _Layers:
         self.weights = NamedWeights(tensors, is_torch)
 
     def shape(self, torch: str, tensorflow: str) -> tuple[int, ...]:
-        """(outputs, inputs), or nothing."""
+        """Return a layer's outputs and inputs, or () if there is no such layer."""
         shape = self.weights.shape_of(kernel_name(torch), tf_name(tensorflow, "kernel")) or ()
         return shape[:2] if self.weights.is_torch else shape[::-1][:2]
 
     def widths(self, torch: str, tensorflow: str, first: int = 0) -> list[int]:
-        """Of the layers that these names number. TensorFlow's count from `first`."""
+        """Return the widths of the layers that these names number. TensorFlow's count from `first`."""
         shapes = (self.shape(torch.format(at), tensorflow.format(at + first)) for at in count())
         return [shape[0] for shape in takewhile(bool, shapes)]
 
@@ -34,7 +34,7 @@ class _Layers:
 
 
 def has_rllib_names(tensors: dict[str, Array]) -> bool:
-    """Whether any tensor is named as those of a built-in ModelV2 are."""
+    """Return whether any tensor is named as those of a built-in ModelV2 are."""
     return any(_BUILT_IN.search(str(name)) for name in tensors)
 
 

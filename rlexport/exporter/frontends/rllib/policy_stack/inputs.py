@@ -45,7 +45,10 @@ class ModelInput:
 
 
 def model_input(context: Context, space: Space, wrapped: bool, training: dict[str, Array]) -> ModelInput:
-    """`wrapped`: whether RLlib's Atari wrappers take the preprocessor's place."""
+    """Apply RLlib's preprocessor and filter to the observation.
+
+    `wrapped` says that RLlib's Atari wrappers take the preprocessor's place.
+    """
     _require_no_observation_function(context)
     parts, stored_filter = observed(space), _filter(context)
     preprocesses = not wrapped and _preprocesses(context)
@@ -95,7 +98,10 @@ def _preprocesses(context: Context) -> bool:
 
 
 def _preprocess(context: Context, feature: Feature) -> Feature:
-    """RLlib chooses by shape alone, whatever the environment."""
+    """Apply the preprocessor for one member.
+
+    RLlib chooses by shape alone, whatever the environment.
+    """
     settings, leaf = context.settings, feature.leaf
     if isinstance(leaf, Discrete):
         return numbers(
@@ -149,7 +155,10 @@ def _filter(context: Context) -> Filter | None:
 
 
 def _reward(context: Context) -> Node:
-    """Only a connector clips what the model sees. Without one, clipping comes after the episode."""
+    """Return the previous reward as the model sees it.
+
+    Only a connector clips what the model sees. Without one, clipping comes after the episode.
+    """
     reward = previous_reward()
     for connector in context.stored.observation_connectors or []:
         if connector.name == "ClipRewardAgentConnector" and connector.arguments.get("sign"):

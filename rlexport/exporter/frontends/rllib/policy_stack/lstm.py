@@ -13,7 +13,10 @@ from rlexport.formats.spaces import Array, Discrete, Leaf, MultiDiscrete, Space,
 
 
 def previous_actions(space: Space, count: int, *, one_hot: bool = True) -> Node:
-    """Oldest first. Before the first step RLlib feeds action 0, so a one-hot has its first entry set."""
+    """Return the previous actions, oldest first.
+
+    Before the first step RLlib feeds action 0, so a one-hot has its first entry set.
+    """
     parts, padding = [], []
     for path, leaf in leaves(space, sort=True):
         raw = raw_action(path, leaf)
@@ -57,7 +60,10 @@ def lstm_wrapper(model: Model, features: Node, reward: Node, action_space: Space
 
 
 def _lstm_cell_weights(model: Model, inputs: int, width: int) -> tuple[Array, Array, Array]:
-    """TensorFlow 1's cell has one kernel, the candidate before the forget gate, and adds 1 to that gate."""
+    """Return the weights of TensorFlow 1's LSTM cell, in our layout.
+
+    That cell has one kernel, puts the candidate before the forget gate, and adds 1 to that gate.
+    """
     kernel = model.weights.take(
         Slot("$^", tf_name("lstm_cell", "kernel"), (4 * width, inputs + width), "tensorflow")
     )

@@ -14,7 +14,10 @@ from rlexport.formats.spaces import Space
 
 
 def maddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
-    """`space` is that of the actions sent, so a Box for the environment's Discrete too."""
+    """Build MADDPG's actor.
+
+    `space` is that of the actions sent, so a Box for the environment's Discrete too.
+    """
     context = model.context
     if context.settings.flag("use_state_preprocessor"):
         raise Error(
@@ -43,7 +46,10 @@ def maddpg(model: Model, inputs: ModelInput, space: Space) -> Network:
 
 
 def _layout(context: Context) -> MaddpgLayout:
-    """The shapes show the layers' sizes, so the config is only needed where they leave a choice."""
+    """Return where the critic ends and the actor begins.
+
+    The shapes show the layers' sizes, so the config is only needed where they leave a choice.
+    """
     settings, layouts = context.settings, maddpg_layouts(context.stored.weights)
     if not layouts:
         raise Error(
@@ -70,6 +76,6 @@ def _hiddens(layers: list[Shape]) -> list[int]:
 
 
 def _pass_over(model: Model, layers: list[Shape]) -> None:
-    """Ask for layers that don't act, since nameless weights are matched by their place."""
+    """Ask for layers that don't act, since positional weights are matched by their place."""
     for inputs, outputs in layers:
         model.weights.layer("$^", "dense", outputs, inputs)

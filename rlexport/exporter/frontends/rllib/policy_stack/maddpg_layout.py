@@ -1,4 +1,4 @@
-"""How MADDPG stores a policy: one nameless list of its critic, its actor, and a target of each."""
+"""How MADDPG stores a policy: one positional list of its critic, its actor, and a target of each."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,7 +16,7 @@ class MaddpgLayout:
 
 
 def maddpg_layouts(weights: Weights | None) -> list[MaddpgLayout]:
-    """Every way to read these weights as MADDPG's. Only a hidden layer of one unit can make it several."""
+    """Return every way to read these weights as MADDPG's. Only a hidden layer of one unit can make it several."""
     if not isinstance(weights, list):
         return []
     shapes = [array.shape for array in weights]
@@ -31,7 +31,9 @@ def maddpg_layouts(weights: Weights | None) -> list[MaddpgLayout]:
 
 
 def _is_possible(layout: MaddpgLayout) -> bool:
-    """The layers connect, and the critic makes one value of at least this agent's observation and action."""
+    """Return whether the layers connect, and the critic makes one value of at least this agent's observation
+    and action.
+    """
     critic, actor = layout.critic, layout.actor
     connect = all(first[1] == second[0] for layers in (critic, actor) for first, second in pairwise(layers))
     return connect and critic[-1][1] == 1 and critic[0][0] >= actor[0][0] + actor[-1][1]

@@ -58,7 +58,10 @@ class Model:
         return activation(f"{self.section}.{option}", self.get(option, inferable=False))
 
     def shares_layers(self) -> bool:
-        """Named weights show it. The config can mislead: PPO once had an option of its own that overrode it."""
+        """Return whether the value shares the actor's layers.
+
+        Named weights show it. The config can mislead: PPO once had an option of its own that overrode it.
+        """
         if isinstance(self.weights, NamedWeights):
             separate = (
                 rf"{self.prefix}_value_branch_separate\..*",
@@ -82,7 +85,10 @@ class Model:
         return self.activate(y, name, "dense", torch, function)
 
     def activate(self, x: Node, name: str, kind: str, torch: str, function: str) -> Node:
-        """RLlib's own Swish for torch had a learned slope."""
+        """Apply a layer's activation.
+
+        RLlib's own Swish for torch had a learned slope.
+        """
         slope = Slot(rf"{self.prefix}{torch}\._model\.(1|2)\._beta", "", ())
         if function == "silu" and self.weights.is_torch:
             named = isinstance(self.weights, NamedWeights)

@@ -10,7 +10,10 @@ from rlexport.exporter.graph.nodes import Node, flatten
 
 
 def vision(model: Model, image: Node, outputs: int | None) -> Output:
-    """`image` has its channels first. Without `outputs`, the result is the flat features."""
+    """Build RLlib's VisionNetwork.
+
+    `image` has its channels first. Without `outputs`, the result is the flat features.
+    """
     weights, settings, is_torch = model.weights, model.context.settings, model.weights.is_torch
     stated = model.get("conv_filters", inferable=False)
     stored = [] if settings.recorded else stored_convolutions(weights, model.prefix)

@@ -19,7 +19,10 @@ class TrialEntry:
 
 
 def trial_entry(trial: Path) -> TrialEntry:
-    """What the newest state file that lists this trial says. Tune rewrites it now and then, so it may lag."""
+    """Return what the newest state file that lists this trial says.
+
+    Tune rewrites it now and then, so it may lag.
+    """
     for file in sorted(trial.parent.glob("experiment_state*.json"), reverse=True):
         with suppress(OSError):
             status = file.stat()
@@ -47,7 +50,7 @@ def _entries(file: Path, *_stamp: int) -> dict[str, TrialEntry]:
 
 
 def registered_results(trial: Path) -> dict[str, dict[str, Any]]:
-    """The result that Tune registered with each of the trial's checkpoint folders, by the folder's name."""
+    """Return the result that Tune registered with each of the trial's checkpoint folders, by the folder's name."""
     manager = trial_entry(trial).manager
     return _registered(trial.name, manager) if isinstance(manager, str) else {}
 
@@ -64,5 +67,8 @@ def _registered(trial: str, manager: str) -> dict[str, dict[str, Any]]:
 
 
 def _last_parts(stored_path: str) -> list[str]:
-    """A stored path is that of another machine, perhaps Windows: only its last names mean anything here."""
+    """Return the last two names in a stored path.
+
+    A stored path is that of another machine, perhaps Windows: only its last names mean anything here.
+    """
     return re.split(r"[\\/]+", stored_path.rstrip("\\/"))[-2:]

@@ -41,7 +41,7 @@ class CheckpointInfo:
 
 
 def list_checkpoints(path: Path) -> list[CheckpointInfo]:
-    """The finished checkpoints at or below a path, trial by trial, oldest first."""
+    """Return the finished checkpoints at or below a path, trial by trial, oldest first."""
     with wrap_errors(path):
         root, trials = _search(path)
         return [
@@ -52,7 +52,7 @@ def list_checkpoints(path: Path) -> list[CheckpointInfo]:
 
 
 def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
-    """The latest checkpoint of the only trial, or the best of all by a metric."""
+    """Return the latest checkpoint of the only trial, or the best of all by a metric."""
     with wrap_errors(path):
         root, trials = _search(path)
         if not trials:
@@ -138,12 +138,12 @@ def _describe(checkpoint: Path) -> tuple[int | None, dict[str, float]]:
 
 @lru_cache(maxsize=10_000)
 def _remembered(_checkpoint: Path, _stamp: Stamp) -> list[tuple[int | None, dict[str, float]]]:
-    """A slot for what is known of these very files, so that polling a long run reads only what is new."""
+    """Return a slot for what is known of these very files, so that polling a long run reads only what is new."""
     return []
 
 
 def _best(found: list[CheckpointInfo], metric: str, mode: str) -> CheckpointInfo:
-    """Of equals, the one that has trained longest."""
+    """Return the best checkpoint by a metric: of equals, the one that has trained longest."""
     key = full_name(metric, {name for item in found for name in item.metrics})
     sign = 1 if mode == "max" else -1
     scored = [item for item in found if key in item.metrics]
@@ -151,7 +151,10 @@ def _best(found: list[CheckpointInfo], metric: str, mode: str) -> CheckpointInfo
 
 
 def full_name(metric: str, names: set[str]) -> str:
-    """The end of a nested name will do, where only one has it."""
+    """Return a metric's full name.
+
+    The end of a nested name will do, where only one has it.
+    """
     slashed = metric.replace(".", "/").strip("/")
     for matches in (
         {metric} & names,
@@ -188,7 +191,7 @@ _TURN_ON = (
 
 
 def no_checkpoint(path: Path) -> Error:
-    """Why no finished checkpoint is listed at this path."""
+    """Return why no finished checkpoint is listed at this path."""
     if not path.exists():
         link = " It is a link to something that is gone." if path.is_symlink() else ""
         return Error("not-found", f"There is no file or folder {quoted(path)}.{link}")
@@ -217,7 +220,7 @@ def no_checkpoint(path: Path) -> Error:
 
 
 def _crash(trial: Path) -> str:
-    """A traceback ends with its cause."""
+    """Return a sentence on the error that ended a trial, from its traceback, or ""."""
     file = trial / "error.txt"
     with suppress(OSError, IndexError):
         if file.is_file():

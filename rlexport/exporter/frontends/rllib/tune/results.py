@@ -26,7 +26,7 @@ class Results:
         return {text for name, text in self.offsets if name == field}
 
     def where(self, field: str, value: str | float, *, last: int = 100) -> list[dict[str, Any]]:
-        """The lines whose key field has this value, oldest first."""
+        """Return the lines whose key field has this value, oldest first."""
         offsets = self.offsets.get((field, str(value)), [])[-last:]
         return [row for row in map(self._row, offsets) if row.get(field) == value]
 
@@ -35,7 +35,10 @@ class Results:
         return next(filter(None, map(self._row, offsets[:-10:-1])), {})
 
     def is_damaged(self) -> bool:
-        """Whether the file is there, and has a line that does not parse. A running trial's last line may not."""
+        """Return whether the file is there, and has a line that does not parse.
+
+        A running trial's last line may not.
+        """
         if not self.file.is_file():  # Reading a pipe could last for ever.
             return os.path.lexists(self.file)
         try:
@@ -58,7 +61,7 @@ class Results:
 
 
 def results_of(trial: Path) -> Results:
-    """No lines where the file is missing or unreadable."""
+    """Return the index of a trial's result.json, which is empty where that is missing or unreadable."""
     file = trial / "result.json"
     try:
         status = file.stat()

@@ -34,7 +34,7 @@ _NEVER_RUNS = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
 
 
 def folders_below(root: Path) -> Iterator[tuple[Path, bool]]:
-    """Each folder once, and whether it is a checkpoint. Inside one, only an algorithm's is another."""
+    """Yield each folder once, and whether it is a checkpoint. Inside one, only an algorithm's is another."""
     seen: set[str] = set()
     level, inside = [root], set()
     for _ in range(MAX_SEARCH_DEPTH + 1):
@@ -68,7 +68,7 @@ def _may_hold_runs(folder: Path) -> bool:
 
 
 def checkpoints_by_trial(root: Path) -> dict[Path, list[Path]]:
-    """Every checkpoint, finished or not, oldest first, under the folder that it shares with its series."""
+    """Return every checkpoint, finished or not, oldest first, under the folder that it shares with its series."""
     if not root.is_dir():
         return {_series_of(root): [root]}
     found: list[Path] = []
@@ -104,12 +104,12 @@ def _series_of(checkpoint: Path) -> Path:
 
 
 def rank(checkpoint: Path) -> int | None:
-    """Its place in its series. Tune has numbered by iteration, and later by count."""
+    """Return a checkpoint's place in its series. Tune has numbered by iteration, and later by count."""
     return number_in(checkpoint.relative_to(_series_of(checkpoint)).parts[0])
 
 
 def stamp(checkpoint: Path, *, deep: bool) -> Stamp:
-    """Changes when the checkpoint's files do."""
+    """Return a value that changes when the checkpoint's files do."""
     if not checkpoint.is_dir():
         files = [checkpoint, checkpoint.with_name(f"{checkpoint.name}.tune_metadata")]
     else:
@@ -125,7 +125,10 @@ def stamp(checkpoint: Path, *, deep: bool) -> Stamp:
 
 
 def finished(series: list[Path]) -> list[Path]:
-    """A trial writes one checkpoint at a time, so only those at the end need a close look."""
+    """Return a series without the checkpoints that are still being written.
+
+    A trial writes one checkpoint at a time, so only those at the end need a close look.
+    """
     count = len(series)
     while count and not _is_whole(series[count - 1], stamp(series[count - 1], deep=True)):
         count -= 1
@@ -138,7 +141,10 @@ def _is_whole(checkpoint: Path, _stamp: Stamp) -> bool:
 
 
 def unfinished_because(checkpoint: Path) -> Error | None:
-    """Tune copies a checkpoint's files in no fixed order, so no one file marks the end: it has to be read."""
+    """Return why a checkpoint is incomplete, or None.
+
+    Tune copies a checkpoint's files in no fixed order, so no one file marks the end: it has to be read.
+    """
     try:
         policies = read_checkpoint(checkpoint).policies.values()
         if is_trial(checkpoint.parent) and has_algorithm_parts(checkpoint):

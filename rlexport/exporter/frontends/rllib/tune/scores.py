@@ -14,7 +14,10 @@ from rlexport.exporter.frontends.rllib.tune.trials import own_result, trial_of
 
 
 def iteration_and_metrics(checkpoint: Path) -> tuple[int | None, dict[str, float]]:
-    """No metrics where the files don't tie a result to this checkpoint: never those of other weights."""
+    """Return a checkpoint's iteration and metrics.
+
+    There are no metrics where the files don't tie a result to this checkpoint: never those of other weights.
+    """
     metadata = tune_metadata(checkpoint)
     trial = trial_of(checkpoint, metadata)
     if metadata:
@@ -32,7 +35,10 @@ def iteration_and_metrics(checkpoint: Path) -> tuple[int | None, dict[str, float
 
 
 def _result_at(iteration: int, checkpoint: Path, trial: Path) -> dict[str, Any]:
-    """A trial that was restored or cloned repeats iterations. Its results and checkpoints keep one order."""
+    """Return the result of this iteration that belongs to the checkpoint.
+
+    A trial that was restored or cloned repeats iterations. Its results and checkpoints keep one order.
+    """
     if checkpoint.is_file() and any(trial.parent.glob("pbt_*.txt")):
         return {}  # It may be a copy from another trial, which only its lost .tune_metadata would show.
     rows = results_of(trial).where("training_iteration", iteration)

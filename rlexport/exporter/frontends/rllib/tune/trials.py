@@ -40,7 +40,7 @@ def is_trial(folder: Path) -> bool:
 
 
 def own_result(trial: Path | None, metadata: dict[Any, Any]) -> dict[str, Any]:
-    """The result that was reported for the very weights that this .tune_metadata describes.
+    """Return the result that was reported for the very weights that this .tune_metadata describes.
 
     Population Based Training copies checkpoints between trials and repeats iteration numbers. The total
     training time is copied along, and is unique.
@@ -65,12 +65,12 @@ def own_result(trial: Path | None, metadata: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _was_cloned(trial: Path) -> bool:
-    """Whether the trial's neighbours may have given it checkpoints."""
+    """Return whether the trial's neighbours may have given it checkpoints."""
     return any(any(trial.parent.glob(pattern)) for pattern in ("experiment_state*.json", "pbt_*.txt"))
 
 
 def trial_of(checkpoint: Path, metadata: dict[Any, Any]) -> Path | None:
-    """The folder of Tune's files for this checkpoint, unless they are those of another run."""
+    """Return the folder of Tune's files for this checkpoint, unless they are those of another run."""
     folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
     run = metadata.get("experiment_id")
     for candidate in filter(is_trial, (folder, folder.parent)):
@@ -84,7 +84,7 @@ def trial_of(checkpoint: Path, metadata: dict[Any, Any]) -> Path | None:
 
 
 def _reaches(trial: Path, checkpoint: Path) -> bool:
-    """False if the trial's results end before the iteration in the checkpoint file's name."""
+    """Return whether the trial's results reach the iteration in the checkpoint file's name."""
     iterations = [int(text) for text in results_of(trial).values("training_iteration") if text.isdecimal()]
     return not iterations or max(iterations) >= (iteration_in_name(checkpoint) or 0)
 
