@@ -1,4 +1,4 @@
-"""Each value of each rule in releases.py is put to use on a checkpoint of a release that has it."""
+"""Each value of each rule in versions.py is put to use on a checkpoint of a release that has it."""
 
 from contextlib import nullcontext
 from unittest import mock
@@ -12,12 +12,14 @@ from rlexport.exporter.frontends.rllib.settings import Settings
 from rlexport.exporter.frontends.rllib.tune.locate import locate
 from rlexport.exporter.frontends.rllib.versions import RULES, parse_version
 from rlexport.exporter.options import ConvertOptions, flatten_settings
-from tests.cases import all_cases
+from tests.cases import Case, all_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:The settings")
 EVERY = {(name, since) for name, values in RULES.items() for since in values}
 # Only a custom model can depend on the mode, and it takes torch and Ray to trace one.
 TRACED = {(name, since) for name, since in EVERY if name.endswith("_acts_in_eval_mode")}
+# These change the weights of their fixtures, but no action by as much as 1e-4.
+WITHIN_TOLERANCE = {"filter_epsilon", "filter_variance_dtype"}
 UNREACHABLE = {
     # It is asked for each stored connector, and no release before 2.31 stores any.
     ("connectors_edit_episodes", "0"),
@@ -59,6 +61,40 @@ def test_built_in_models_reach_every_value():
     found = set().union(*(reached(case) for case in all_cases() if not case.is_traced))
     assert_reached(EVERY - TRACED - UNREACHABLE, found)
     assert UNREACHABLE.issubset(EVERY - found), "An exception is no longer needed."
+
+
+def outcome(case, folder, rule):
+    """Why the case is refused or differs from RLlib, or else what its artifact says."""
+    try:
+        artifact = case.convert(folder)
+        if rule in WITHIN_TOLERANCE:
+            return artifact.id
+        policies = artifact.spec["policies"]
+        for name in policies:
+            case.assert_matches(rlexport.load(folder, policy=name), name)
+    except (rlexport.Error, AssertionError) as error:
+        return str(error)
+    return [(policy["deviations"], policy["env_wrappers"]) for policy in policies.values()]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if Case(rule.fixture).is_traced else [])
+        for name, rule in RULES.items()
+        if rule.fixture
+    ],
+)
+def test_the_fixture_that_a_rule_names_tells_its_values_apart(name, tmp_path):
+    case, rule = Case(RULES[name].fixture), Settings.rule
+
+    def another(settings, asked):
+        own = rule(settings, asked)
+        return next(value for value in RULES[name].values() if value != own) if asked == name else own
+
+    right = outcome(case, tmp_path / "right", name)
+    with mock.patch.object(Settings, "rule", another):
+        assert outcome(case, tmp_path / "wrong", name) != right
 
 
 @pytest.mark.slow
