@@ -10,7 +10,7 @@ COPY rlexport rlexport
 RUN python -m venv /opt/rlexport && /opt/rlexport/bin/pip install ".[eval,remote]"
 
 FROM build AS build-gpu
-# The release that the GPU tests ran on. Its wheel on PyPI brings the libraries of CUDA 13, and the NVIDIA
+# The release that the GPU check is written for. Its wheel on PyPI brings the libraries of CUDA 13, and the NVIDIA
 # Container Toolkit brings the driver. For another CUDA, give the index URL that pytorch.org lists for it.
 ARG TORCH=2.11.0
 ARG TORCH_INDEX_URL=

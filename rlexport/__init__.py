@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from rlexport.workflows.evaluation.evaluate import evaluate as evaluate
     from rlexport.workflows.evaluation.results import Evaluation as Evaluation
     from rlexport.workflows.ray_serve import ray_serve_app as ray_serve_app
-    from rlexport.workflows.warm_start.config import warm_start_config as warm_start_config
     from rlexport.workflows.warm_start.start import warm_start as warm_start
+    from rlexport.workflows.warm_start.start import warm_start_config as warm_start_config
     from rlexport.workflows.watch.background import Watch as Watch
     from rlexport.workflows.watch.background import watch as watch
     from rlexport.workflows.watch.background import watch_callback as watch_callback
@@ -41,7 +41,7 @@ _HOMES = {
     "load": "runtime.local",
     "ray_serve_app": "workflows.ray_serve",
     "warm_start": "workflows.warm_start.start",
-    "warm_start_config": "workflows.warm_start.config",
+    "warm_start_config": "workflows.warm_start.start",
     "watch": "workflows.watch.background",
     "watch_callback": "workflows.watch.background",
 }

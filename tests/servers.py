@@ -17,7 +17,7 @@ import httpx
 import numpy as np
 
 import rlexport
-from rlexport.formats.staging import staged
+from rlexport.formats.artifact import staged
 
 FATAL = [7777, 0, 0, 0]  # The observation that ruins a stand-in's engine.
 

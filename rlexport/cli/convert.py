@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rlexport.cli.terminal import command_line, paragraph, printable
+from rlexport.cli.terminal import command_line, paragraph, print_summary, printable
 from rlexport.errors import Error
 from rlexport.exporter.options import ConvertOptions
 
@@ -77,7 +77,6 @@ def _environment(name: str | None) -> Any:
 
 
 def _convert_one(checkpoint: str, output: Path | None, options: ConvertOptions) -> None:
-    from rlexport.cli.terminal import print_summary
     from rlexport.exporter.convert import convert_source
     from rlexport.formats.artifact import read_spec
 

@@ -17,9 +17,8 @@ from rlexport.exporter.convert import convert_source, require_outside
 from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo, list_checkpoints, no_checkpoint
 from rlexport.exporter.frontends.rllib.tune.trials import fetched
 from rlexport.exporter.options import ConvertOptions
-from rlexport.formats.artifact import read_spec
+from rlexport.formats.artifact import read_spec, staged
 from rlexport.formats.spec import SPEC_FILE, Spec, network_id
-from rlexport.formats.staging import staged
 
 
 def convert_all(source: str, output: Path | None, options: ConvertOptions) -> None:

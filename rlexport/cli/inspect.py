@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rlexport.cli.terminal import command_line, print_json, print_rows, print_table, printable
+from rlexport.cli.terminal import command_line, print_json, print_rows, print_summary, print_table, printable
 
 if TYPE_CHECKING:
     from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo
@@ -33,7 +33,6 @@ def inspect(
 
 
 def _show_artifact(folder: Path, as_json: bool) -> None:
-    from rlexport.cli.terminal import print_summary
     from rlexport.formats.artifact import check_files
     from rlexport.formats.spec import spec_to_json
 
@@ -49,7 +48,6 @@ def _show_artifact(folder: Path, as_json: bool) -> None:
 def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
     import msgspec
 
-    from rlexport.cli.terminal import print_summary
     from rlexport.exporter.frontends.registry import find_frontend
 
     found = find_frontend(path).inspect(path)

@@ -14,9 +14,8 @@ from rlexport.exporter.frontends.rllib.tune.trials import fetched
 from rlexport.exporter.graph.ir import ArtifactIR
 from rlexport.exporter.graph.writing import seal, write_graphs
 from rlexport.exporter.options import ConvertOptions
-from rlexport.formats.artifact import Artifact, is_artifact
+from rlexport.formats.artifact import Artifact, is_artifact, staged
 from rlexport.formats.spec import Source
-from rlexport.formats.staging import staged
 from rlexport.storage.paths import StrPath, local_path
 from rlexport.types import Env, KerasModel, Spaces
 

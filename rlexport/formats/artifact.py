@@ -1,7 +1,8 @@
-"""Opening an artifact folder: each file is read once, checked, and from then on lives in memory."""
+"""An artifact's folder: opening it, so that each file is read once and checked, and putting it in place."""
 
 import hashlib
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from rlexport.errors import Error, shell_word
+from rlexport.errors import Error, listing, shell_word
 from rlexport.formats.graph_check import check_graph
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import (
@@ -24,6 +25,7 @@ from rlexport.formats.spec import (
     decode_spec,
     spec_to_json,
 )
+from rlexport.storage.atomic import new_folder
 from rlexport.storage.paths import StrPath, aside_path, local_path
 
 MAX_SPEC_BYTES = 2**28
@@ -166,3 +168,36 @@ def _not_an_artifact(folder: Path) -> Error:
         f"{folder} is not an artifact: it has no {SPEC_FILE}. If it is a checkpoint, convert it first: "
         f"rlexport convert {shell_word(str(folder))}",
     )
+
+
+_OWN_FILES = {SPEC_FILE, WEIGHTS_FILE, PROBES_FILE, TRAINING_FILE, "act.onnx", "explore.onnx", "value.onnx"}
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+def staged(target: Path, *, overwrite: bool) -> AbstractContextManager[Path]:
+    """Yield an empty folder for an artifact, which takes the place of `target` if the block succeeds."""
+    return new_folder(target, lambda folder: _check_target(folder, overwrite))
+
+
+def _check_target(target: Path, overwrite: bool) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not is_artifact(target):
+        raise Error(
+            "exists",
+            f"{target} exists and is not an artifact, so it is never replaced. Choose another output.",
+        )
+    if not overwrite:
+        raise Error(
+            "exists", f"{target} exists. Replace it with --overwrite, or choose another output with -o."
+        )
+    foreign = [
+        path.relative_to(target).as_posix()
+        for path in target.rglob("*")
+        if not path.is_dir() and path.name not in _OWN_FILES | _LITTER
+    ]
+    if foreign:
+        raise Error(
+            "exists",
+            f"{target} also holds {listing(foreign)}, which replacing would delete. Move that first.",
+        )

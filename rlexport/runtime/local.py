@@ -43,9 +43,8 @@ def load(
 
 
 def fetch_bundle(artifact: StrPath, policy: str | int | None) -> Bundle:
-    if os.path.isdir(artifact) and not as_url(
-        artifact
-    ):  # Spares the usual case the imports that fetching takes.
+    # Spares the usual case the imports that fetching takes.
+    if os.path.isdir(artifact) and not as_url(artifact):
         return read_bundle(Path(artifact), policy)
     from rlexport.storage.fetching import fetched
 

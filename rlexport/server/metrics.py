@@ -82,9 +82,8 @@ class Metrics:
     def pool(self, versions: dict[str, str]) -> None:
         """Show this worker's numbers to the others."""
         if self._folder:
-            with suppress(
-                OSError
-            ):  # On Windows, while another worker reads it. The next turn makes up for it.
+            # On Windows, while another worker reads it. The next turn makes up for it.
+            with suppress(OSError):
                 draft = self._folder / f"{self._file}.draft"
                 draft.write_bytes(msgspec.msgpack.encode(list(self._samples(versions))))
                 draft.replace(draft.with_suffix(".metrics"))

@@ -120,9 +120,8 @@ class _Supervisor:
         self._options, self._process, self._listener = options, process, listener
         self._context = multiprocessing.get_context("spawn")
         self._pipes: dict[Any, Any] = {}  # By process.
-        self._indices: dict[
-            Any, int
-        ] = {}  # By process. A replacement takes the same one, and so the same GPU.
+        # By process. A replacement takes the same one, and so the same GPU.
+        self._indices: dict[Any, int] = {}
         self._stopping = False
 
     def run(self) -> None:

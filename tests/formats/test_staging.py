@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rlexport
-from rlexport.formats.staging import staged
+from rlexport.formats.artifact import staged
 from tests.cases import CARTPOLE, Case
 
 OTHER = Case("2.9.3-ppo-torch-actor-handle")
@@ -14,7 +14,7 @@ OTHER = Case("2.9.3-ppo-torch-actor-handle")
 KILLED = """
 import os, sys
 from pathlib import Path
-from rlexport.formats.staging import staged
+from rlexport.formats.artifact import staged
 
 source, target, left = Path(sys.argv[1]), Path(sys.argv[2]), [int(sys.argv[3])]
 

@@ -142,7 +142,7 @@ def test_every_file_compiles_and_imports(guest):
     lines = [line.split() for line in done.stdout.splitlines()]
     assert [name for name, *_ in lines] == files
     for name, *missing in lines:
-        assert set(missing) <= (FRAMEWORKS if "/scripts/" in name else set()), name
+        assert set(missing) <= (FRAMEWORKS if "/tracing/" in name or "/verify/" in name else set()), name
 
 
 def test_it_hosts_an_environment(guest, cartpole, tmp_path):

@@ -50,10 +50,8 @@ def inspect(path: Path) -> Inspection:
 
 def load(model: Any, options: ConvertOptions) -> ArtifactIR:
     """Trace a saved or a live model."""
-    from rlexport.exporter.tracing.tracer import (
-        in_worker,
-        trace,
-    )  # Slow to import, and `detect` does without it.
+    # Slow to import, and `detect` does without it.
+    from rlexport.exporter.tracing.tracer import in_worker, trace
 
     is_file = isinstance(model, Path)
     if (

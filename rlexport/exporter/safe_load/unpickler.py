@@ -60,9 +60,8 @@ class Unpickler:
         self.calls: Counter[str] = Counter()
         self._constructors, self._finishers, self._resolve_id = constructors, finishers, resolve_id
         self._steps = MAX_PICKLE_STEPS
-        self._copyable = (
-            8 * len(data) + 2**16
-        )  # A stored value can be handed to constructors again and again.
+        # A stored value can be handed to constructors again and again.
+        self._copyable = 8 * len(data) + 2**16
 
     def run(self, stop_at: str | None = None) -> Any:
         """Read the next pickle. If it is a dict with the key `stop_at`, return just the entries before that key."""

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from rlexport.isolation.guest.errors import Refusal, user_traceback
+from .errors import Refusal, user_traceback
 
 # What a worker writes first. A wrapper script or a .pth file may have printed something before it.
 _GREETING = b"rlexport channel\n"

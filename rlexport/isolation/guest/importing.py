@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
+from .errors import Refusal
 
 
 def import_code(code: str, *, needs_tensorflow: bool = True) -> tuple[ModuleType, str | None]:

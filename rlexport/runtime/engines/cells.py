@@ -25,14 +25,14 @@ class Cells:
     ) -> list[Tensor]:  # fmt: skip
         def cell(given: Tensor, state: list[Tensor], way: int, acts: Sequence[Activation]) -> list[Tensor]:
             hidden, memory = state
-            write, show, keep, candidate = _parts(given + self._linear(hidden, r, bias, way, 1), 4)
+            input_, output, forget, candidate = _parts(given + self._linear(hidden, r, bias, way, 1), 4)
             if peepholes is not None:
-                peep_write, peep_show, peep_keep = _parts(peepholes[way : way + 1], 3)
-                write, keep = write + peep_write * memory, keep + peep_keep * memory
-            write = acts[0](write)
-            memory = (1 - write if input_forget else acts[0](keep)) * memory + write * acts[1](candidate)
-            show = show if peepholes is None else show + peep_show * memory
-            return [acts[0](show) * acts[2](memory), memory]
+                peep_in, peep_out, peep_forget = _parts(peepholes[way : way + 1], 3)
+                input_, forget = input_ + peep_in * memory, forget + peep_forget * memory
+            input_ = acts[0](input_)
+            memory = (1 - input_ if input_forget else acts[0](forget)) * memory + input_ * acts[1](candidate)
+            output = output if peepholes is None else output + peep_out * memory
+            return [acts[0](output) * acts[2](memory), memory]
 
         return self._unroll(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [h, c], **shared)
 
@@ -42,12 +42,12 @@ class Cells:
     ) -> list[Tensor]:  # fmt: skip
         def cell(given: Tensor, state: list[Tensor], way: int, acts: Sequence[Activation]) -> list[Tensor]:
             new, old = _parts(given, 3), _parts(self._linear(state[0], r, bias, way, 1), 3)
-            keep, reset = acts[0](new[0] + old[0]), acts[0](new[1] + old[1])
+            update, reset = acts[0](new[0] + old[0]), acts[0](new[1] + old[1])
             if linear_before_reset:
                 recalled = reset * old[2]
             else:
                 recalled = _parts(self._linear(reset * state[0], r, bias, way, 1), 3)[2]
-            return [(1 - keep) * acts[1](new[2] + recalled) + keep * state[0]]
+            return [(1 - update) * acts[1](new[2] + recalled) + update * state[0]]
 
         return self._unroll(cell, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [h], **shared)
 
@@ -77,16 +77,16 @@ class Cells:
             given = [self._linear(x[time], w, bias, way, 0) for time in range(x.shape[0])]
             zeros = self._zeros_like(given[0][:, : hidden_size or r.shape[2]])
             state = [zeros if item is None else item[way] for item in initial]
-            shown = [zeros] * len(given)
+            outputs = [zeros] * len(given)
             for time in range(len(given))[:: -1 if backward else 1]:
                 new = cell(given[time], state, way, acts[way * len(usual) :])
-                shown[time] = new[0]
+                outputs[time] = new[0]
                 if lengths is not None:
                     alive = (lengths > time)[:, None]
-                    shown[time] = where(alive, new[0], zeros)
+                    outputs[time] = where(alive, new[0], zeros)
                     new = [where(alive, *pair) for pair in zip(new, state, strict=True)]
                 state = new
-            sequences.append(self._stack(shown, layout))
+            sequences.append(self._stack(outputs, layout))
             finals.append(state)
         ends = [self._stack(ways, layout) for ways in zip(*finals, strict=True)]
         return [self._stack(sequences, layout + 1), *ends]

@@ -10,8 +10,18 @@ from rlexport.formats.spec import Tensor
 from rlexport.runtime.runner import Runner, StepBatch
 from rlexport.server.http.messages import json_response, read_body
 from rlexport.server.inference import Part, check_batch_size, step_by_version
-from rlexport.server.kserve.tensors import inputs_of, name_outputs, outputs_of, read_step, row_artifacts
-from rlexport.server.kserve.wire import DATATYPES, HEADER_LENGTH, Parameters, decode_request, encode_reply
+from rlexport.server.kserve.tensors import (
+    DATATYPES,
+    HEADER_LENGTH,
+    Parameters,
+    decode_request,
+    encode_reply,
+    inputs_of,
+    name_outputs,
+    outputs_of,
+    read_step,
+    row_artifacts,
+)
 from rlexport.server.model import ServedPolicy
 from rlexport.server.service import MODEL_KEY, Service
 

@@ -1,16 +1,149 @@
-"""A policy's inputs and outputs as named tensors, and what `state` holds."""
+"""The protocol's named tensors: as bytes on the wire, and as a policy's inputs, outputs and state."""
 
+import math
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
+from starlette.responses import Response
 
 from rlexport.errors import Error, brief, listing
+from rlexport.formats.codecs import check_nesting, decode_json, encode_json
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, leaves, nest, tensor_dtype
 from rlexport.formats.spec import Tensor
 from rlexport.runtime.runner import Runner, States, StepResult
+
+HEADER_LENGTH = "inference-header-content-length"
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"{kind.lower()}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)},
+}
+DATATYPES = {dtype: datatype for datatype, dtype in _DTYPES.items()}
+
+
+# Unknown parameters pass, because gateways add their own.
+class Parameters(msgspec.Struct):
+    explore: bool = False
+    seed: int | None = None
+    binary_data_output: bool = False
+
+
+class _TensorParameters(msgspec.Struct):
+    binary_data_size: int | None = None
+    binary_data: bool | None = None
+    classification: int = 0
+    shared_memory_region: str = ""
+
+
+class _Named(msgspec.Struct, kw_only=True):
+    name: str
+    parameters: _TensorParameters | None = None
+
+    def __post_init__(self) -> None:
+        if self.parameters and (self.parameters.classification or self.parameters.shared_memory_region):
+            raise ValueError("The classification and shared memory extensions are not offered")
+
+
+class _Input(_Named):
+    shape: Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], msgspec.Meta(min_length=1, max_length=32)]
+    datatype: str
+    data: list[Any] | None = None
+
+
+class InferRequest(msgspec.Struct):
+    inputs: list[_Input]
+    outputs: list[_Named] | None = None
+    parameters: Parameters | None = None
+    id: str | None = None
+
+    def __post_init__(self) -> None:
+        (self.id or "").encode()  # Half a surrogate pair could not be sent back.
+
+
+def decode_request(body: bytes, header_length: str | None) -> tuple[InferRequest, dict[str, Array]]:
+    offset = len(body) if header_length is None else _read_length(header_length, len(body))
+    try:
+        request = msgspec.convert(decode_json(body[:offset]), InferRequest)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Error("bad-argument", f"This is no inference request: {brief(str(error), 200)}.") from None
+    tensors = {}
+    for item in request.inputs:
+        if item.name in tensors:
+            raise _bad_input(item, "is there twice")
+        if item.datatype not in _DTYPES:
+            raise _bad_input(
+                item, f"has the datatype {brief(item.datatype)}, not one of {', '.join(_DTYPES)}"
+            )
+        size = item.parameters.binary_data_size if item.parameters else None
+        tensors[item.name] = _from_json(item) if size is None else _from_bytes(item, body, offset, size)
+        offset += size or 0
+    if offset != len(body):
+        raise Error("bad-request", f"The body's last {len(body) - offset} bytes belong to no input.")
+    return request, tensors
+
+
+def encode_reply(request: InferRequest, model: str, version: str, tensors: dict[str, Array]) -> Response:
+    by_default = bool(request.parameters and request.parameters.binary_data_output)
+    asked = {item.name: item.parameters and item.parameters.binary_data for item in request.outputs or ()}
+    outputs, blobs = [], []
+    for name, array in tensors.items():
+        output = {"name": name, "datatype": DATATYPES[array.dtype.name], "shape": array.shape}
+        if by_default if asked.get(name) is None else asked[name]:
+            blobs.append(array.tobytes())
+            outputs.append({**output, "parameters": {"binary_data_size": array.nbytes}})
+        else:
+            outputs.append({**output, "data": array.ravel()})
+    reply = {"model_name": model, "model_version": version, "outputs": outputs}
+    header = encode_json(reply if request.id is None else {**reply, "id": request.id})
+    if not blobs:
+        return Response(header, media_type="application/json")
+    return Response(
+        b"".join([header, *blobs]), 200, {HEADER_LENGTH: str(len(header))}, "application/octet-stream"
+    )
+
+
+def _read_length(text: str, limit: int) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= limit):
+        raise Error(
+            "bad-request",
+            f"Inference-Header-Content-Length must be the JSON's length, from 1 to {limit}, not {brief(text)}.",
+        )
+    return int(text)
+
+
+def _from_json(item: _Input) -> Array:
+    """Return an input's data as an array.
+
+    It is not cast, which would round a fraction or wrap a large number in silence.
+    """
+    check_nesting(item.data)
+    try:
+        array = np.asarray(item.data)
+    except ValueError:
+        raise _bad_input(item, "has rows of different lengths") from None
+    if array.dtype.kind not in "fiub":
+        raise _bad_input(item, "needs `data` that holds only numbers, or the parameter `binary_data_size`")
+    if array.size != math.prod(item.shape) or array.shape not in ((array.size,), tuple(item.shape)):
+        raise _bad_input(item, f"has data of the shape {list(array.shape)}, not {brief(item.shape)} or flat")
+    return array.reshape(item.shape)
+
+
+def _from_bytes(item: _Input, body: bytes, offset: int, size: int) -> Array:
+    dtype, count = np.dtype(_DTYPES[item.datatype]), math.prod(item.shape)
+    if size != count * dtype.itemsize:
+        raise _bad_input(item, f"has {size} bytes, which is not {brief(item.shape)} of {item.datatype}")
+    if item.data or offset + size > len(body):
+        raise _bad_input(item, f"must have its {size} bytes after the JSON, and no `data`")
+    return np.frombuffer(body, dtype, count, offset).reshape(item.shape).copy()  # The copy is aligned.
+
+
+def _bad_input(item: _Input, problem: str) -> Error:
+    return Error("bad-argument", f"The input {brief(item.name)} {problem}.")
+
 
 # Bare tensors would pass for any version's. So each row of `state` says whose they are: the artifact's id in
 # two halves (which JavaScript's numbers can hold) and a hash of the policy's id, then the steps so far.

@@ -18,10 +18,9 @@ from rlexport.storage.fetching import fetched
 from rlexport.storage.paths import StrPath
 from rlexport.types import EnvSource
 from rlexport.workflows.evaluation.options import Agents, EvaluationOptions
-from rlexport.workflows.evaluation.ray_workers import play_on_ray
 from rlexport.workflows.evaluation.results import Evaluation, Score, summarize
 from rlexport.workflows.evaluation.rollout import Job, play
-from rlexport.workflows.evaluation.workers import play_on_workers
+from rlexport.workflows.evaluation.workers import play_on_ray, play_on_workers
 
 
 def evaluate(

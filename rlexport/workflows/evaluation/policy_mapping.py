@@ -38,7 +38,7 @@ class PolicyMapping:
     def __init__(self, spec: Spec, options: EvaluationOptions, env_spec: dict[str, Any]) -> None:
         self._spec, self._options, self._env_spec = spec, options, env_spec
         self.policies: dict[str, str] = {}
-        self.atari: dict[str, Any] | None = None  # AtariGame's arguments, where its wrappers are due.
+        self.atari: dict[str, Any] | None = None  # AtariAdapter's arguments, where its wrappers are due.
         if isinstance(options.agents, Mapping) and (known := list(env_spec["spaces"])):
             for pattern in map(str, options.agents):
                 if not any(_matches(agent, pattern) for agent in known):

@@ -73,7 +73,7 @@ class AgentState:
     memory: Any = None
 
 
-# A seat with its observation and its reward, which is None where its memory starts afresh.
+# An agent with its observation and its reward, which is None where its memory starts afresh.
 Request = tuple[AgentState, Any, float | None]
 
 

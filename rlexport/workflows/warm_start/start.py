@@ -1,19 +1,13 @@
-"""`warm_start`: an artifact's weights and filter statistics, into a built algorithm."""
+"""`warm_start_config` and `warm_start`: the config that an artifact fits, and its weights in a built algorithm."""
 
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from rlexport.errors import Error
+from rlexport.errors import Error, brief, import_extra
 from rlexport.storage.paths import StrPath
 from rlexport.types import Algorithm
-from rlexport.workflows.warm_start.config import (
-    fitting_model,
-    fitting_scaling,
-    fitting_training,
-    require_family,
-)
-from rlexport.workflows.warm_start.connectors import connector_plan, load_filter
+from rlexport.workflows.warm_start.connectors import build_connectors, connector_plan, load_filter
 from rlexport.workflows.warm_start.dry_run import (
     DryRun,
     algorithm_name,
@@ -23,9 +17,66 @@ from rlexport.workflows.warm_start.dry_run import (
     require_same_answers,
     served_agents,
 )
-from rlexport.workflows.warm_start.networks import Networks, arrange, load_networks
-from rlexport.workflows.warm_start.sac_critics import initial_alpha, load_critics
-from rlexport.workflows.warm_start.source import SourcePolicy, read_source
+from rlexport.workflows.warm_start.networks import Networks, arrange, load_networks, model_config
+from rlexport.workflows.warm_start.sac_critics import critic_config, initial_alpha, load_critics
+from rlexport.workflows.warm_start.source import FAMILIES, SourcePolicy, read_source
+
+
+def warm_start_config(artifact: StrPath, *, policy: str | None = None, algorithm: str | None = None) -> Any:
+    """Return an AlgorithmConfig with the artifact's network, connectors and action scaling, for `warm_start`.
+
+    All else has RLlib's defaults: an artifact records no hyperparameters.
+
+    Args:
+        artifact: The artifact's folder.
+        policy: Which policy, if there are several.
+        algorithm: "PPO", "APPO" or "IMPALA", to go on with another of the three than trained it.
+    """
+    source = read_source(artifact, policy)
+    name, networks = algorithm or source.provenance.algorithm, arrange(source)
+    require_family(source, name)
+    model = fitting_model(source, networks)
+    module = import_extra(f"ray.rllib.algorithms.{name.lower()}", "ray", "A warm start")
+    config = getattr(module, f"{name}Config")().rl_module(model_config=model)
+    config.environment(**fitting_scaling(source))
+    # Only a plain registered id: Gymnasium imports the module that any other may name.
+    if source.provenance.env in import_extra("gymnasium", "ray", "A warm start").registry:
+        config.environment(source.provenance.env)
+    if plan := connector_plan(source):
+        config.env_runners(env_to_module_connector=build_connectors(plan))
+    return config.training(**fitting_training(source, networks))
+
+
+def require_family(source: SourcePolicy, name: str) -> None:
+    if not isinstance(name, str) or FAMILIES.get(name) != source.family:
+        fitting = [other for other, family in FAMILIES.items() if family == source.family]
+        raise Error(
+            "unsupported",
+            f"This {source.provenance.algorithm} policy can warm-start {' or '.join(fitting)}, not {brief(name)}.",
+        )
+
+
+def fitting_model(source: SourcePolicy, networks: Networks) -> dict[str, Any]:
+    return model_config(source, networks) | (
+        critic_config(source, networks) if source.family == "SAC" else {}
+    )
+
+
+def fitting_scaling(source: SourcePolicy) -> dict[str, bool]:
+    scaling = source.spec.action_scaling
+    return {"normalize_actions": "unsquash" in scaling, "clip_actions": scaling == "clip"}
+
+
+def fitting_training(source: SourcePolicy, networks: Networks) -> dict[str, Any]:
+    if source.family == "SAC":
+        return initial_alpha(source)
+    if source.family == "PPO":
+        return {}
+    options: dict[str, Any] = {"dueling": bool(networks.value_head)}
+    if (support := source.weights.get("support")) is not None:
+        options |= {"num_atoms": len(support), "v_min": float(support[0]), "v_max": float(support[-1])}
+    return options
+
 
 _NEVER_KEPT = {
     "PPO": "optimizer state, hyperparameters, counters, and the adapted KL coefficient",

@@ -183,9 +183,8 @@ def watch_callback(
     arguments = dict(locals())
     keywords = {name: arguments[name] for name in WatchOptions.declared()}
     tune = import_extra("ray.tune", "ray", "The Tune callback")
-    output = WatchOptions.gather(
-        {**arguments, "experiment": "."}
-    ).output  # A wrong option is told before training.
+    # A wrong option is told before training.
+    output = WatchOptions.gather({**arguments, "experiment": "."}).output
     return type("WatchCallback", (_Hooks, tune.Callback), {})(output, timeout, keywords)
 
 

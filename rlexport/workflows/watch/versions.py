@@ -6,9 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rlexport.errors import Error
-from rlexport.formats.artifact import Artifact, is_artifact, read_spec
+from rlexport.formats.artifact import Artifact, is_artifact, read_spec, staged
 from rlexport.formats.spec import SPEC_FILE, network_id
-from rlexport.formats.staging import staged
 from rlexport.server.folders import find_versions, read_pin, version_number
 from rlexport.workflows.watch.state_store import StateStore
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlexport.exporter.frontends.rllib.activations import activation
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint, StoredPolicy
 from rlexport.exporter.frontends.rllib.notes import Notes
-from rlexport.exporter.frontends.rllib.settings import ABSENT, Settings
+from rlexport.exporter.frontends.rllib.settings import ABSENT, Settings, activation
 from rlexport.exporter.graph.distributions import ActionDistribution
 from rlexport.exporter.graph.nodes import Node
 from rlexport.exporter.options import ConvertOptions

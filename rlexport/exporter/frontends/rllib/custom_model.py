@@ -15,7 +15,7 @@ from rlexport.exporter.frontends.rllib.custom_parts import custom_parts
 from rlexport.exporter.frontends.rllib.policy_stack.continuous_control import sac_distribution
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import exploration_tensors
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import ModelInput
-from rlexport.exporter.frontends.rllib.policy_stack.lstm import previous_actions
+from rlexport.exporter.frontends.rllib.policy_stack.recurrent import previous_actions
 from rlexport.exporter.frontends.rllib.shared_layers import GREEDY, action_count
 from rlexport.exporter.frontends.rllib.versions import parse_version
 from rlexport.exporter.graph.distributions import ActionDistribution, raw_action
@@ -72,9 +72,7 @@ def custom_network(
     custom: dict[str, str | None] = {}
     if not stored.module_class:
         nodes["previous_action"] = _previous_action(context, space)
-        shared = settings.get(
-            "vf_share_layers"
-        )  # PPO once had an option of its own, which overrode the model's.
+        shared = settings.get("vf_share_layers")  # PPO once had its own, which overrode the model's.
         config["model"]["vf_share_layers"] = (
             shared if isinstance(shared, bool) else settings.flag("model.vf_share_layers")
         )

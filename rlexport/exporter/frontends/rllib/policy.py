@@ -19,11 +19,10 @@ from rlexport.exporter.frontends.rllib.policy_stack.atari import atari_wrappers
 from rlexport.exporter.frontends.rllib.policy_stack.inference import has_rllib_names, infer_settings
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import model_input
 from rlexport.exporter.frontends.rllib.policy_stack.networks import policy_network
-from rlexport.exporter.frontends.rllib.positional_weights import Order, with_positional
 from rlexport.exporter.frontends.rllib.settings import Settings
 from rlexport.exporter.frontends.rllib.spaces import find_spaces
 from rlexport.exporter.frontends.rllib.versions import NEWEST, infer_release, parse_version
-from rlexport.exporter.frontends.rllib.weights import NamedWeights, Weights
+from rlexport.exporter.frontends.rllib.weights import NamedWeights, Order, Weights, with_positional
 from rlexport.exporter.graph.ir import PolicyIR
 from rlexport.exporter.graph.transforms import numbers
 from rlexport.exporter.options import ConvertOptions

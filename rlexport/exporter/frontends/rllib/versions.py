@@ -20,163 +20,87 @@ class Since(dict[str, Any]):
 class Rule(Since):
     """A behaviour of RLlib that changed over the releases.
 
-    Args:
-        source: The file below `ray/rllib` that shows the first change, in that release or the one before.
-        fixture: A case in `tests/fixtures/cases` that converts otherwise with another of the values, if
-            there is one.
+    `source` is the file below `ray/rllib` that shows the first change, in that release or the one before.
+    `PROOFS` in `test_release_rules.py` names the fixture that proves each rule.
     """
 
-    def __init__(self, values: dict[str, Any], source: str, fixture: str | None) -> None:
+    def __init__(self, values: dict[str, Any], source: str) -> None:
         super().__init__(values)
-        self.source, self.fixture = source, fixture
+        self.source = source
 
 
 RULES = {
     # Observations on the Policy stack.
-    "one_hot_multi_discrete": Rule(
-        {"0": False, "1.2": True}, "models/preprocessors.py", "1.13.0-ppo-tf2-dict-obs"
-    ),
-    "one_hot_respects_start": Rule(
-        {"0": False, "2.1": True}, "models/preprocessors.py", "2.1.0-ppo-torch-offset-1"
-    ),
-    "ram_subtraction_wraps": Rule(
-        {"0": True, "1.3": False}, "models/preprocessors.py", "1.2.0-ppo-torch-ram-1"
-    ),
-    "flat_observation_dtype": Rule(
-        {"0": "float64", "1.2": "float32"}, "models/preprocessors.py", "1.2.0-ppo-torch-distant-1"
-    ),
+    "one_hot_multi_discrete": Rule({"0": False, "1.2": True}, "models/preprocessors.py"),
+    "one_hot_respects_start": Rule({"0": False, "2.1": True}, "models/preprocessors.py"),
+    "ram_subtraction_wraps": Rule({"0": True, "1.3": False}, "models/preprocessors.py"),
+    "flat_observation_dtype": Rule({"0": "float64", "1.2": "float32"}, "models/preprocessors.py"),
     "no_preference_disables_preprocessor": Rule(
-        {"0": False, "1.7": True, "1.8": False, "2.1": True},
-        "evaluation/rollout_worker.py",
-        "1.7.0-ppo-torch-bytes-1",
+        {"0": False, "1.7": True, "1.8": False, "2.1": True}, "evaluation/rollout_worker.py"
     ),
     "atari_leaves_frames_to_model": Rule(
-        {"0": False, "1.2": True, "1.3": False}, "evaluation/rollout_worker.py", "1.2.0-ppo-torch-atari"
+        {"0": False, "1.2": True, "1.3": False}, "evaluation/rollout_worker.py"
     ),
-    "atari_skips_by_name": Rule(
-        {"0": True, "2.3": False}, "env/wrappers/atari_wrappers.py", "1.2.0-ppo-torch-atari"
-    ),
+    "atari_skips_by_name": Rule({"0": True, "2.3": False}, "env/wrappers/atari_wrappers.py"),
     # MeanStdFilter, on both stacks.
-    "filter_epsilon": Rule({"0": 1e-8, "1.10": 1e-6}, "utils/filter.py", "1.10.0-td3-tf2-mlp-1"),
-    "filter_keeps_dtype": Rule({"0": False, "1.10": True}, "utils/filter.py", "1.10.0-ppo-torch-integers-1"),
-    "filter_variance_dtype": Rule(
-        {"0": "float64", "2.10": "float32"}, "utils/filter.py", "2.40.0-ppo-torch-mean-std-filter"
-    ),
+    "filter_epsilon": Rule({"0": 1e-8, "1.10": 1e-6}, "utils/filter.py"),
+    "filter_keeps_dtype": Rule({"0": False, "1.10": True}, "utils/filter.py"),
+    "filter_variance_dtype": Rule({"0": "float64", "2.10": "float32"}, "utils/filter.py"),
     # Actions.
-    "can_stop_exploring": Rule({"0": False, "0.8.2": True}, "agents/trainer.py", "0.7.3-ppo-tf-meanstd"),
-    "normalizer": Rule(
-        {"0": None, "0.8.1": "env wrapper", "1.5": "sampler"}, "agents/trainer.py", "0.8.4-td3-tf-mlp-2"
-    ),
-    "sorts_dict_spaces": Rule(
-        {"0": False, "1.12": True}, "utils/spaces/space_utils.py", "0.8.7-a3c-tf-mlp-1"
-    ),
-    "integer_box_is_categorical": Rule(
-        {"0": False, "1.4": True}, "models/catalog.py", "1.10.0-ppo-torch-integers-1"
-    ),
-    "unsquash_skips_unbounded": Rule(
-        {"0": False, "1.11": True}, "utils/spaces/space_utils.py", "1.10.0-ppo-torch-unbounded-1"
-    ),
-    "unsquash_shifts_integers": Rule(
-        {"0": False, "1.13": True}, "utils/spaces/space_utils.py", "1.10.0-ppo-torch-integers-1"
-    ),
+    "can_stop_exploring": Rule({"0": False, "0.8.2": True}, "agents/trainer.py"),
+    "normalizer": Rule({"0": None, "0.8.1": "env wrapper", "1.5": "sampler"}, "agents/trainer.py"),
+    "sorts_dict_spaces": Rule({"0": False, "1.12": True}, "utils/spaces/space_utils.py"),
+    "integer_box_is_categorical": Rule({"0": False, "1.4": True}, "models/catalog.py"),
+    "unsquash_skips_unbounded": Rule({"0": False, "1.11": True}, "utils/spaces/space_utils.py"),
+    "unsquash_shifts_integers": Rule({"0": False, "1.13": True}, "utils/spaces/space_utils.py"),
     # ModelV2.
-    "keras_models": Rule({"0": False, "0.7.4": True}, "models/catalog.py", "0.8.4-ppo-tf-logstd-1"),
-    "keras_lstm": Rule({"0": False, "0.8.6": True}, "models/catalog.py", "0.8.4-ppo-tf-lstm-1"),
-    "free_log_std_in_model_v2": Rule(
-        {"0": False, "0.8.6": True}, "models/tf/fcnet.py", "0.8.7-appo-tf-mlp-1"
-    ),
-    "torch_has_separate_value_layers": Rule(
-        {"0": False, "0.8.6": True}, "models/torch/fcnet.py", "0.8.5-es-torch-unshared-2"
-    ),
-    "torch_vision_has_activation": Rule(
-        {"0": False, "0.8.5": True}, "models/torch/visionnet.py", "0.8.4-a2c-torch-convolved-1"
-    ),
-    "torch_vision_has_no_final_linear": Rule(
-        {"0": False, "0.8.7": True}, "models/torch/visionnet.py", "0.8.7-ppo-torch-convolved-1"
-    ),
-    "torch_vision_value_activation": Rule(
-        {"0": "relu", "1.0": "linear"}, "models/torch/visionnet.py", "1.2.0-ppo-torch-strided-1"
-    ),
-    "torch_swish_learns_slope": Rule({"0": True, "2.5": False}, "models/utils.py", "2.6.3-es-torch-swish-1"),
-    "attention_sees_features": Rule(
-        {"0": False, "1.3": True}, "models/tf/attention_net.py", "1.2.0-ppo-tf-attention-3"
-    ),
+    "keras_models": Rule({"0": False, "0.7.4": True}, "models/catalog.py"),
+    "keras_lstm": Rule({"0": False, "0.8.6": True}, "models/catalog.py"),
+    "free_log_std_in_model_v2": Rule({"0": False, "0.8.6": True}, "models/tf/fcnet.py"),
+    "torch_has_separate_value_layers": Rule({"0": False, "0.8.6": True}, "models/torch/fcnet.py"),
+    "torch_vision_has_activation": Rule({"0": False, "0.8.5": True}, "models/torch/visionnet.py"),
+    "torch_vision_has_no_final_linear": Rule({"0": False, "0.8.7": True}, "models/torch/visionnet.py"),
+    "torch_vision_value_activation": Rule({"0": "relu", "1.0": "linear"}, "models/torch/visionnet.py"),
+    "torch_swish_learns_slope": Rule({"0": True, "2.5": False}, "models/utils.py"),
+    "attention_sees_features": Rule({"0": False, "1.3": True}, "models/tf/attention_net.py"),
     "connectors_keep_attention_memory": Rule(
-        {"0": False, "2.3": True},
-        "evaluation/collectors/agent_collector.py",
-        "2.1.0-ppo-torch-attention-connectors",
+        {"0": False, "2.3": True}, "evaluation/collectors/agent_collector.py"
     ),
-    "post_fcnet": Rule({"0": False, "1.3": True}, "models/catalog.py", "1.2.0-ppo-torch-shallow-1"),
-    "lstm_one_hot_action": Rule(
-        {"0": False, "1.1": True}, "models/tf/recurrent_net.py", "1.7.0-ppo-tf-lstm-prev"
-    ),
+    "post_fcnet": Rule({"0": False, "1.3": True}, "models/catalog.py"),
+    "lstm_one_hot_action": Rule({"0": False, "1.1": True}, "models/tf/recurrent_net.py"),
     "complex_input": Rule(
-        {"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"},
-        "models/catalog.py",
-        "1.4.1-ppo-torch-tuple-1",
+        {"0": "never", "1.3": "tuples", "1.7": "nested", "1.10": "all but vectors"}, "models/catalog.py"
     ),
-    "complex_input_has_subnetworks": Rule(
-        {"0": False, "1.10": True}, "models/tf/complex_input_net.py", "1.10.0-ppo-tf-camera-1"
-    ),
-    "torch_saves_subnetworks": Rule(
-        {"0": False, "2.1": True}, "models/torch/complex_input_net.py", "2.1.0-ppo-torch-camera-1"
-    ),
+    "complex_input_has_subnetworks": Rule({"0": False, "1.10": True}, "models/tf/complex_input_net.py"),
+    "torch_saves_subnetworks": Rule({"0": False, "2.1": True}, "models/torch/complex_input_net.py"),
     # After the weights: KL, and later entropy.
-    "flat_ppo_coefficients": Rule({"0": 1, "0.7.3": 2}, "policy/tf_policy.py", "0.7.3-ppo-tf-meanstd"),
+    "flat_ppo_coefficients": Rule({"0": 1, "0.7.3": 2}, "policy/tf_policy.py"),
     "flat_dqn_has_heads_first": Rule(
-        {"0": False, "0.7.3": True, "0.7.4": False},
-        "agents/dqn/distributional_q_model.py",
-        "0.7.3-dqn-tf-dueling",
+        {"0": False, "0.7.3": True, "0.7.4": False}, "agents/dqn/distributional_q_model.py"
     ),
-    "simple_q_has_head": Rule(
-        {"0": True, "0.8.5": False}, "agents/dqn/simple_q_policy.py", "0.8.5-simpleq-tf-tuned-1"
-    ),
-    "torch_dqn_state_value_follows_options": Rule(
-        {"0": False, "1.6": True}, "agents/dqn/dqn_torch_model.py", "1.5.2-dqn-torch-atoms-1"
-    ),
+    "simple_q_has_head": Rule({"0": True, "0.8.5": False}, "agents/dqn/simple_q_policy.py"),
+    "torch_dqn_state_value_follows_options": Rule({"0": False, "1.6": True}, "agents/dqn/dqn_torch_model.py"),
     "torch_dqn_softmax_over_batch": Rule(
-        {"0": "always", "1.0": "if dueling", "1.5": "never"},
-        "agents/dqn/dqn_torch_policy.py",
-        "1.4.1-dqn-torch-undueling-1",
+        {"0": "always", "1.0": "if dueling", "1.5": "never"}, "agents/dqn/dqn_torch_policy.py"
     ),
     "sac_actor": Rule(
-        {"0": None, "0.8.3": "early layers", "0.8.5": "layers", "1.3": "model"},
-        "agents/sac/sac_model.py",
-        "0.8.4-sac-tf-mlp-1",
+        {"0": None, "0.8.3": "early layers", "0.8.5": "layers", "1.3": "model"}, "agents/sac/sac_model.py"
     ),
-    "sac_actor_inherits_model": Rule(
-        {"0": False, "2.4": True}, "algorithms/sac/sac_tf_policy.py", "2.6.3-cql-torch-mlp-5"
-    ),
-    "ddpg_model_v2": Rule({"0": False, "0.8.5": True}, "agents/ddpg/ddpg_tf_model.py", "0.8.4-td3-tf-mlp-2"),
-    "torch_policy_acts_in_eval_mode": Rule(
-        {"0": False, "1.2": True}, "policy/torch_policy.py", "1.2.0-ppo-torch-custom-dropout"
-    ),
+    "sac_actor_inherits_model": Rule({"0": False, "2.4": True}, "algorithms/sac/sac_tf_policy.py"),
+    "ddpg_model_v2": Rule({"0": False, "0.8.5": True}, "agents/ddpg/ddpg_tf_model.py"),
+    "torch_policy_acts_in_eval_mode": Rule({"0": False, "1.2": True}, "policy/torch_policy.py"),
     # RLModules.
-    "module_acts_in_eval_mode": Rule(
-        {"0": False, "2.55": True}, "core/rl_module/torch/torch_rl_module.py", None
-    ),
-    "module_head_prefix": Rule(
-        {"0": "post_fcnet", "2.38": "head_fcnet"},
-        "algorithms/ppo/ppo_catalog.py",
-        "2.35.0-ppo-torch-module-team-1",
-    ),
-    "module_clips_log_std": Rule(
-        {"0": False, "2.38": True}, "core/models/torch/heads.py", "2.35.0-ppo-torch-module-clamped-1"
-    ),
+    "module_acts_in_eval_mode": Rule({"0": False, "2.55": True}, "core/rl_module/torch/torch_rl_module.py"),
+    "module_head_prefix": Rule({"0": "post_fcnet", "2.38": "head_fcnet"}, "algorithms/ppo/ppo_catalog.py"),
+    "module_clips_log_std": Rule({"0": False, "2.38": True}, "core/models/torch/heads.py"),
     "module_dueling_axis": Rule(
-        {"0": "actions", "2.41": "atoms"},
-        "algorithms/dqn/torch/default_dqn_torch_rl_module.py",
-        "2.40.0-dqn-torch-distributional",
+        {"0": "actions", "2.41": "atoms"}, "algorithms/dqn/torch/default_dqn_torch_rl_module.py"
     ),
     "module_has_multi_discrete_mode": Rule(
-        {"0": False, "2.49": True},
-        "core/distribution/torch/torch_distribution.py",
-        "2.44.1-ppo-torch-module-switches-1",
+        {"0": False, "2.49": True}, "core/distribution/torch/torch_distribution.py"
     ),
     "connectors_edit_episodes": Rule(
-        {"0": False, "2.31": True},
-        "connectors/env_to_module/flatten_observations.py",
-        None,
+        {"0": False, "2.31": True}, "connectors/env_to_module/flatten_observations.py"
     ),
 }
 

@@ -20,9 +20,7 @@ class SingleAgentAdapter:
     def __init__(self, env: Any) -> None:
         self.env, self.length, self.over = env, 0, False
         self.returns: dict[str, float] = {}
-        self.info: dict[
-            str, dict[str, list[float]]
-        ] = {}  # By agent and field: the sum, count and last value.
+        self.info: dict[str, dict[str, list[float]]] = {}  # By agent and field: sum, count and last value.
 
     def start(self, seed: int) -> dict[str, Any]:
         self.returns[SINGLE_AGENT] = 0.0
@@ -113,9 +111,8 @@ def reset(env: Any, seed: int) -> Any:
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
         parts = getattr(getattr(env, "observation_space", None), "spaces", None)
         second = getattr(parts[1], "spaces", None) if isinstance(parts, (tuple, list)) and parts[1:] else None
-        if not (
-            isinstance(second, Mapping) and set(second) == set(result[1])
-        ):  # Else it's a Tuple's own Dict.
+        is_own_dict = isinstance(second, Mapping) and set(second) == set(result[1])  # A Tuple's, not info.
+        if not is_own_dict:
             return result[0]
     return result
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT, SingleAgentAdapter, reset
-from rlexport.isolation.guest.errors import Refusal
+from ..errors import Refusal
+from .adapters import SINGLE_AGENT, SingleAgentAdapter, reset
 
 _KNOWN = {"NoopReset", "MaxAndSkip", "EpisodicLife", "FireReset", "WarpFrame", "FrameStack"}
 _NOOP, _FIRE, _MOVE = 0, 1, 2

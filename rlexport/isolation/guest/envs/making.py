@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.importing import import_source
+from ..errors import Refusal
+from ..importing import import_source
 
 _CONFIG_NAMES = ("config", "env_config", "env_context", "cfg", "context", "ctx", "_")
 _FORMS = "Give a Gymnasium id, MODULE:CALLABLE or FILE.py:CALLABLE."

@@ -6,9 +6,9 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.importing import defined_in
-from rlexport.isolation.guest.tracing.messages import TraceRequest
+from ..errors import Refusal
+from ..importing import defined_in
+from .messages import TraceRequest
 
 
 def descends_from(item: Any, *bases: str) -> bool:

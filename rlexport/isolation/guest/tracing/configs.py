@@ -6,8 +6,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.spaces import to_gym
+from ..errors import Refusal
+from ..spaces import to_gym
 
 # The keys that mark such a value. Under NAME and OBJECT are what it was, and its place in the config.
 NAME, SPACE, OBJECT = "rlexport.name", "rlexport.space", "rlexport.object"

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.importing import import_code
-from rlexport.isolation.guest.tracing import keras_audit, nests, plain
-from rlexport.isolation.guest.tracing.messages import TraceRequest, TraceResult
-from rlexport.isolation.guest.tracing.trace import import_tensorflow, open_model, trace
-from rlexport.isolation.guest.tracing.traceable import TraceableModel
+from ..errors import Refusal
+from ..importing import import_code
+from . import keras_audit, nests, plain
+from .messages import TraceRequest, TraceResult
+from .trace import import_tensorflow, open_model, trace
+from .traceable import TraceableModel
 
 
 def main(request: TraceRequest) -> TraceResult:
@@ -49,7 +49,7 @@ def trace_live(model: Any, request: TraceRequest) -> TraceResult:
     """Trace a live model, in the user's own process."""
     import tensorflow as tf
 
-    from rlexport.isolation.guest.tracing.tf_model import EagerModel
+    from .tf_model import EagerModel
 
     if not tf.executing_eagerly() or not isinstance(model, tf.__internal__.tracking.Trackable):
         raise Refusal(

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rlexport.isolation.guest.errors import Refusal
+from ..errors import Refusal
 
 _MAX_CONFIG_BYTES = 2**26
 _MEMBERS = {"config.json", "metadata.json", "model.weights.h5"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlexport.isolation.guest.tracing.nests import Flat, Path
+from .nests import Flat, Path
 
 
 @dataclass

@@ -9,13 +9,13 @@ from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 from typing import Any, Callable, Dict, Tuple
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.spaces import to_gym
-from rlexport.isolation.guest.tracing import nests
-from rlexport.isolation.guest.tracing.classes import find_class
-from rlexport.isolation.guest.tracing.configs import merged, revive
-from rlexport.isolation.guest.tracing.messages import TraceRequest
-from rlexport.isolation.guest.tracing.traceable import TraceableModel
+from ..errors import Refusal
+from ..spaces import to_gym
+from . import nests
+from .classes import find_class
+from .configs import merged, revive
+from .messages import TraceRequest
+from .traceable import TraceableModel
 
 _Forward = Callable[[Dict[str, Any], Any, Any], Tuple[Any, Any]]
 _PREVIOUS = {"prev_actions": "actions", "prev_rewards": "rewards"}

@@ -6,13 +6,13 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.importing import defined_in
-from rlexport.isolation.guest.spaces import to_gym
-from rlexport.isolation.guest.tracing.classes import descends_from
-from rlexport.isolation.guest.tracing.configs import revive
-from rlexport.isolation.guest.tracing.messages import TraceRequest
-from rlexport.isolation.guest.tracing.traceable import TraceableModel
+from ..errors import Refusal
+from ..importing import defined_in
+from ..spaces import to_gym
+from .classes import descends_from
+from .configs import revive
+from .messages import TraceRequest
+from .traceable import TraceableModel
 
 _RLLIB_BASES = ("ModelV2", "RLModule", "Catalog", "ActionDistribution")
 _NETWORK_BASES = ("Module", "Layer")

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.tracing import nests
-from rlexport.isolation.guest.tracing.messages import RecordedStep, TraceRequest
-from rlexport.isolation.guest.tracing.traceable import as_array
+from ..errors import Refusal
+from . import nests
+from .messages import RecordedStep, TraceRequest
+from .traceable import as_array
 
 _TRACED_ROWS = 3  # At one row, exporters take the batch axis for a constant.
 _EPISODES = ((1, 12), (2, 6), (7, 4), (37, 2))  # Batch size and steps.

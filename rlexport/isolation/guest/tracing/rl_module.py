@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.spaces import to_gym
-from rlexport.isolation.guest.tracing import nests
-from rlexport.isolation.guest.tracing.classes import descends_from, find_class
-from rlexport.isolation.guest.tracing.configs import revive
-from rlexport.isolation.guest.tracing.messages import TraceRequest
-from rlexport.isolation.guest.tracing.traceable import TraceableModel
+from ..errors import Refusal
+from ..spaces import to_gym
+from . import nests
+from .classes import descends_from, find_class
+from .configs import revive
+from .messages import TraceRequest
+from .traceable import TraceableModel
 
 # The only names that are imported on a checkpoint's word.
 _STOCK = re.compile(r"(ray\.rllib\.algorithms\.\w+(?:\.torch)?\.\w+_(?:module|catalog))\.(\w+)")

@@ -1,19 +1,20 @@
-"""Running a TensorFlow model in the mode that it was trained in, and freezing it."""
+"""Loading a TensorFlow model's weights, running it in the mode that it was trained in, and freezing it."""
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable
+from typing import Any, Callable, Dict, List, Tuple
 from unittest import mock
 
 import tensorflow as tf
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.tracing import nests, tf_weights
-from rlexport.isolation.guest.tracing.messages import ExportedGraph, TraceRequest
-from rlexport.isolation.guest.tracing.traceable import TraceableModel, as_array
+from ..errors import Refusal
+from . import nests
+from .messages import ExportedGraph, TraceRequest
+from .traceable import TraceableModel, as_array, weights_mismatch
 
 tf1 = tf.compat.v1
 _SCOPE = "policy"
@@ -38,7 +39,7 @@ class EagerModel:
         """
         if self._request.weights is not None:
             self.run(inputs)
-            for variable, array in tf_weights.match([_variables(self.traceable.model)], self._request, ""):
+            for variable, array in match([_variables(self.traceable.model)], self._request, ""):
                 variable.assign(array)
 
     def run(self, inputs: nests.Flat) -> nests.Flat:
@@ -89,7 +90,7 @@ class GraphModel:
             self._outputs = _call(self.traceable, self._request, self._inputs)
             self._session.run(tf1.global_variables_initializer())
             candidates = [tf1.global_variables(), _variables(self.traceable.model)]
-            for variable, array in tf_weights.match(candidates, self._request, _SCOPE):
+            for variable, array in match(candidates, self._request, _SCOPE):
                 variable.load(array, self._session)
 
     def run(self, inputs: nests.Flat) -> nests.Flat:
@@ -183,3 +184,81 @@ def _unrolled() -> Iterator[None]:
         for layer_class, plain in [(item, item.call) for item in classes]:
             stack.enter_context(mock.patch.object(layer_class, "call", unrolling(plain)))
         yield
+
+
+_Pairs = List[Tuple[Any, Any]]
+_Groups = Dict[str, List[Tuple[str, Any]]]
+_OPTIMIZER = re.compile(r".*/(Adam|RMSProp|Momentum)(_\d+)?")
+
+
+def match(candidates: list[list[Any]], request: TraceRequest, scope: str) -> _Pairs:
+    """Pair the first list of variables that fits. Only spare arrays may be left over."""
+    weights, spare = request.weights, re.compile(request.spare)
+    problems: list[str] = []
+    for variables in candidates:
+        for pairing in (_by_position,) if isinstance(weights, list) else (_by_name, _by_rank):
+            named = [(_short(getattr(item, "path", item.name), re.escape(scope)), item) for item in variables]
+            pairs, left = pairing(named, _stored(request))
+            found = [f"the checkpoint lacks {name!r}" for name, _, array in pairs if array is None]
+            found += [
+                f"{name!r} is {array.shape} in the checkpoint and {tuple(variable.shape)} in the model"
+                for name, variable, array in pairs
+                if array is not None and array.shape != tuple(variable.shape)
+            ]
+            # Single numbers are the algorithm's coefficients and counters.
+            found += [
+                f"the model lacks {name!r}"
+                for name, array in left
+                if array.ndim and not spare.fullmatch(name)
+            ]
+            if not found:
+                return [(variable, array) for _, variable, array in pairs]
+            problems = found if not problems or len(found) < len(problems) else problems
+    raise weights_mismatch(problems)
+
+
+def _stored(request: TraceRequest) -> list[tuple[str, Any]]:
+    weights = request.weights
+    if isinstance(weights, list):
+        return [(f"tensor {at}", array) for at, array in enumerate(weights)]
+    scope = re.escape(request.policy_id) + r"(_wk\d+)?(_\d+)?"
+    stored = [(_short(name, scope), array) for name, array in weights.items()]
+    return [(name, array) for name, array in stored if not _OPTIMIZER.fullmatch(name)]
+
+
+def _short(name: str, scope: str) -> str:
+    return re.sub(f"^({scope}/)+|:0$", "", name)
+
+
+def _by_position(variables: list[Any], stored: list[Any]) -> tuple[list[Any], list[Any]]:
+    arrays = [array for _, array in stored] + [None] * len(variables)
+    return [(*item, array) for item, array in zip(variables, arrays)], stored[len(variables) :]
+
+
+def _by_name(variables: list[Any], stored: list[Any]) -> tuple[list[Any], list[Any]]:
+    left = dict(stored)
+    return [(name, variable, left.pop(name, None)) for name, variable in variables], list(left.items())
+
+
+def _by_rank(variables: list[Any], stored: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Pair variables with stored arrays by the order of their names' counters.
+
+    The counter in `dense_7` depends on what was built before, but its order does not.
+    """
+    pairs, groups = [], _grouped(stored)
+    for key, own in _grouped(variables).items():
+        theirs = groups.pop(key) if len(groups.get(key, ())) == len(own) else []
+        pairs += _by_position(own, theirs)[0]
+    return pairs, [item for group in groups.values() for item in group]
+
+
+def _grouped(items: list[Any]) -> _Groups:
+    groups: _Groups = {}
+    for item in sorted(items, key=lambda item: _counters(item[0])):
+        groups.setdefault(re.sub(r"(_\d+)+(?=/|$)", "", item[0]), []).append(item)
+    return groups
+
+
+def _counters(name: str) -> list[list[int]]:
+    ends = (re.search(r"(_\d+)*$", part) for part in name.split("/"))
+    return [[int(number) for number in end[0].split("_")[1:]] for end in ends if end]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.tracing.messages import ExportedGraph
+from ..errors import Refusal
+from .messages import ExportedGraph
 
 _OPSET = 18
 

@@ -15,8 +15,8 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.tracing import nests
+from ..errors import Refusal
+from . import nests
 
 _EXITS = {
     "__bool__",

@@ -11,12 +11,12 @@ from typing import Any, Callable
 
 import numpy as np
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.importing import import_code
-from rlexport.isolation.guest.tracing import model_v2, plain, rl_module, tf_to_onnx
-from rlexport.isolation.guest.tracing.messages import TraceRequest, TraceResult
-from rlexport.isolation.guest.tracing.recording import Recorder
-from rlexport.isolation.guest.tracing.traceable import TraceableModel
+from ..errors import Refusal
+from ..importing import import_code
+from . import model_v2, plain, rl_module, tf_to_onnx
+from .messages import TraceRequest, TraceResult
+from .recording import Recorder
+from .traceable import TraceableModel
 
 
 def main(request: TraceRequest) -> TraceResult:
@@ -50,10 +50,10 @@ def open_model(mode: str, build: Callable[[], TraceableModel], request: TraceReq
     random.seed(seed)
     np.random.seed(seed)
     if mode == "torch":
-        from rlexport.isolation.guest.tracing.torch_model import TorchModel
+        from .torch_model import TorchModel
 
         return TorchModel(build, request, seed)
-    from rlexport.isolation.guest.tracing.tf_model import EagerModel, GraphModel
+    from .tf_model import EagerModel, GraphModel
 
     return (GraphModel if mode == "tf" else EagerModel)(build, request, seed)
 

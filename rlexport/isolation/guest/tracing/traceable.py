@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.tracing import nests
+from ..errors import Refusal
+from . import nests
 
 
 @dataclass

@@ -10,14 +10,14 @@ from typing import Any
 
 import ray
 
-from rlexport.isolation.guest.importing import import_code
-from rlexport.isolation.guest.spaces import to_gym
-from rlexport.isolation.guest.verify.policy_files import tune_metadata
-from rlexport.isolation.guest.verify.randomness import take_the_mode
-from rlexport.isolation.guest.verify.release import stay_local
-from rlexport.isolation.guest.verify.replay import Finished, Script
-from rlexport.isolation.guest.verify.restoring import restore
-from rlexport.isolation.guest.verify.unpickling import Loader
+from ..importing import import_code
+from ..spaces import to_gym
+from .policy_files import tune_metadata
+from .randomness import take_the_mode
+from .release import stay_local
+from .replay import Finished, Script
+from .restoring import restore
+from .unpickling import Loader
 
 
 def main(request: dict[str, Any]) -> dict[str, Any]:

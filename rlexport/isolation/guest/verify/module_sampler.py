@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.verify.release import (
+from ..errors import Refusal
+from .release import (
     DEFAULT_ID,
     RELEASE,
     algorithm_class,
@@ -20,9 +20,9 @@ from rlexport.isolation.guest.verify.release import (
     replace,
     with_settings,
 )
-from rlexport.isolation.guest.verify.replay import MultiAgentReplay, Script, SingleAgentReplay, registered
-from rlexport.isolation.guest.verify.restoring import CONSTRUCTOR, Restored, require_restored
-from rlexport.isolation.guest.verify.unpickling import Loader
+from .replay import MultiAgentReplay, Script, SingleAgentReplay, registered
+from .restoring import CONSTRUCTOR, Restored, require_restored
+from .unpickling import Loader
 
 _PIPELINES = {"env_to_module_connector": "_env_to_module", "module_to_env_connector": "_module_to_env"}
 _ALONE = {

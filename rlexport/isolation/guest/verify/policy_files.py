@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.verify.release import DEFAULT_ID, as_dict
-from rlexport.isolation.guest.verify.restoring import Restored
-from rlexport.isolation.guest.verify.unpickling import Loader
+from ..errors import Refusal
+from .release import DEFAULT_ID, as_dict
+from .restoring import Restored
+from .unpickling import Loader
 
 
 @dataclass

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from rlexport.isolation.guest.verify.release import RELEASE, lookup, replace
+from .release import RELEASE, lookup, replace
 
 _NOISY_LAYERS = (
     "models.torch.modules.noisy_layer:NoisyLayer",

@@ -11,7 +11,7 @@ from unittest import mock
 import ray
 import ray.rllib
 
-from rlexport.isolation.guest.errors import Refusal
+from ..errors import Refusal
 
 RELEASE = tuple(int(part) for part in ray.__version__.split(".")[:2])
 DEFAULT_ID = "default_policy"

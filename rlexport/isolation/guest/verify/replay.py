@@ -10,8 +10,8 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.tune.registry import register_env
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.verify.release import RELEASE, gym
+from ..errors import Refusal
+from .release import RELEASE, gym
 
 _GYMNASIUM = gym.__name__ == "gymnasium"
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.verify.release import DEFAULT_ID, as_dict, lookup
-from rlexport.isolation.guest.verify.unpickling import Loader
+from ..errors import Refusal
+from .release import DEFAULT_ID, as_dict, lookup
+from .unpickling import Loader
 
 CONSTRUCTOR = "class_and_ctor_args.pkl"
 _MODULES = ("learner_group", "learner", "rl_module")

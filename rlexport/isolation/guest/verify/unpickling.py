@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rlexport.isolation.guest.errors import Refusal
-from rlexport.isolation.guest.verify.release import lookup, replace
+from ..errors import Refusal
+from .release import lookup, replace
 
 # Python 3.7 reads protocol 5 with the backport that importing Ray has loaded.
 _PICKLE: Any = sys.modules.get("pickle5", pickle)

@@ -19,7 +19,7 @@ from rlexport.runtime.engines.base import Engine, RowCall
 from rlexport.runtime.engines.gpus import Gpu
 from rlexport.runtime.engines.memory import run_splitting
 from rlexport.runtime.engines.on_torch import cuda
-from rlexport.runtime.engines.on_torch.cuda_graphs import stream_of
+from rlexport.runtime.engines.on_torch.cuda import stream_of
 from rlexport.runtime.engines.on_torch.graph import Key, TorchGraph
 from rlexport.runtime.engines.on_torch.operators import OPERATORS
 from rlexport.runtime.engines.on_torch.staging import Bucket, Capture, run_chunked, run_once

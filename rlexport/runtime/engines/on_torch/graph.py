@@ -9,8 +9,7 @@ from torch import Tensor
 
 from rlexport.errors import Error
 from rlexport.formats.spaces import Array
-from rlexport.runtime.engines.on_torch.operators import OPERATORS
-from rlexport.runtime.engines.on_torch.shaping import INDEXING, check_indices
+from rlexport.runtime.engines.on_torch.operators import INDEXING, OPERATORS, check_indices
 from rlexport.runtime.engines.program import SETTINGS, STRAY_INDEX, Program, Step, results, varying_setting
 
 # The forms of a value: a tensor on the host, Python numbers, a tensor on the device, the same in half precision.

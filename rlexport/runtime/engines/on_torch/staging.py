@@ -51,7 +51,7 @@ class Bucket:
         mapped_out = _mapped(host_out, device)
 
         def work() -> None:
-            # Not `copy_`, which would hand the graph over to the GPU's copy engine and back.
+            # A kernel instead of `copy_`, so that the captured graph holds kernels only.
             torch.bitwise_or(mapped_in.view(torch.int64), 0, out=uploaded.view(torch.int64))
             outputs = graph(sources, memo)
             torch.cat([_bytes(outputs[at]) for at in order], out=mapped_out)

@@ -18,6 +18,53 @@ pytestmark = pytest.mark.filterwarnings("ignore:The settings")
 EVERY = {(name, since) for name, values in RULES.items() for since in values}
 # Only a custom model can depend on the mode, and it takes torch and Ray to trace one.
 TRACED = {(name, since) for name, since in EVERY if name.endswith("_acts_in_eval_mode")}
+# For each rule, a fixture that converts otherwise with another of its values.
+PROOFS = {
+    "one_hot_multi_discrete": "1.13.0-ppo-tf2-dict-obs",
+    "one_hot_respects_start": "2.1.0-ppo-torch-offset-1",
+    "ram_subtraction_wraps": "1.2.0-ppo-torch-ram-1",
+    "flat_observation_dtype": "1.2.0-ppo-torch-distant-1",
+    "no_preference_disables_preprocessor": "1.7.0-ppo-torch-bytes-1",
+    "atari_leaves_frames_to_model": "1.2.0-ppo-torch-atari",
+    "atari_skips_by_name": "1.2.0-ppo-torch-atari",
+    "filter_epsilon": "1.10.0-td3-tf2-mlp-1",
+    "filter_keeps_dtype": "1.10.0-ppo-torch-integers-1",
+    "filter_variance_dtype": "2.40.0-ppo-torch-mean-std-filter",
+    "can_stop_exploring": "0.7.3-ppo-tf-meanstd",
+    "normalizer": "0.8.4-td3-tf-mlp-2",
+    "sorts_dict_spaces": "0.8.7-a3c-tf-mlp-1",
+    "integer_box_is_categorical": "1.10.0-ppo-torch-integers-1",
+    "unsquash_skips_unbounded": "1.10.0-ppo-torch-unbounded-1",
+    "unsquash_shifts_integers": "1.10.0-ppo-torch-integers-1",
+    "keras_models": "0.8.4-ppo-tf-logstd-1",
+    "keras_lstm": "0.8.4-ppo-tf-lstm-1",
+    "free_log_std_in_model_v2": "0.8.7-appo-tf-mlp-1",
+    "torch_has_separate_value_layers": "0.8.5-es-torch-unshared-2",
+    "torch_vision_has_activation": "0.8.4-a2c-torch-convolved-1",
+    "torch_vision_has_no_final_linear": "0.8.7-ppo-torch-convolved-1",
+    "torch_vision_value_activation": "1.2.0-ppo-torch-strided-1",
+    "torch_swish_learns_slope": "2.6.3-es-torch-swish-1",
+    "attention_sees_features": "1.2.0-ppo-tf-attention-3",
+    "connectors_keep_attention_memory": "2.1.0-ppo-torch-attention-connectors",
+    "post_fcnet": "1.2.0-ppo-torch-shallow-1",
+    "lstm_one_hot_action": "1.7.0-ppo-tf-lstm-prev",
+    "complex_input": "1.4.1-ppo-torch-tuple-1",
+    "complex_input_has_subnetworks": "1.10.0-ppo-tf-camera-1",
+    "torch_saves_subnetworks": "2.1.0-ppo-torch-camera-1",
+    "flat_ppo_coefficients": "0.7.3-ppo-tf-meanstd",
+    "flat_dqn_has_heads_first": "0.7.3-dqn-tf-dueling",
+    "simple_q_has_head": "0.8.5-simpleq-tf-tuned-1",
+    "torch_dqn_state_value_follows_options": "1.5.2-dqn-torch-atoms-1",
+    "torch_dqn_softmax_over_batch": "1.4.1-dqn-torch-undueling-1",
+    "sac_actor": "0.8.4-sac-tf-mlp-1",
+    "sac_actor_inherits_model": "2.6.3-cql-torch-mlp-5",
+    "ddpg_model_v2": "0.8.4-td3-tf-mlp-2",
+    "torch_policy_acts_in_eval_mode": "1.2.0-ppo-torch-custom-dropout",
+    "module_head_prefix": "2.35.0-ppo-torch-module-team-1",
+    "module_clips_log_std": "2.35.0-ppo-torch-module-clamped-1",
+    "module_dueling_axis": "2.40.0-dqn-torch-distributional",
+    "module_has_multi_discrete_mode": "2.44.1-ppo-torch-module-switches-1",
+}
 # These change the weights of their fixtures, but no action by as much as 1e-4.
 WITHIN_TOLERANCE = {"filter_epsilon", "filter_variance_dtype"}
 UNREACHABLE = {
@@ -63,6 +110,10 @@ def test_built_in_models_reach_every_value():
     assert UNREACHABLE.issubset(EVERY - found), "An exception is no longer needed."
 
 
+def test_only_the_known_rules_lack_a_proof():
+    assert RULES.keys() - PROOFS.keys() == {"connectors_edit_episodes", "module_acts_in_eval_mode"}
+
+
 def outcome(case, folder, rule):
     """Why the case is refused or differs from RLlib, or else what its artifact says."""
     try:
@@ -80,13 +131,12 @@ def outcome(case, folder, rule):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if Case(rule.fixture).is_traced else [])
-        for name, rule in RULES.items()
-        if rule.fixture
+        pytest.param(name, marks=[pytest.mark.slow] if Case(fixture).is_traced else [])
+        for name, fixture in PROOFS.items()
     ],
 )
-def test_the_fixture_that_a_rule_names_tells_its_values_apart(name, tmp_path):
-    case, rule = Case(RULES[name].fixture), Settings.rule
+def test_a_rules_fixture_tells_its_values_apart(name, tmp_path):
+    case, rule = Case(PROOFS[name]), Settings.rule
 
     def another(settings, asked):
         own = rule(settings, asked)

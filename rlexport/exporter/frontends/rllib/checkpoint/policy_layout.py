@@ -11,6 +11,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.configs import (
     fields_of,
     read_config,
 )
+from rlexport.exporter.frontends.rllib.checkpoint.connectors import read_filter
 from rlexport.exporter.frontends.rllib.checkpoint.files import (
     COPY_AGAIN,
     collect_errors,
@@ -21,7 +22,6 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     subfolders,
     wrap_errors,
 )
-from rlexport.exporter.frontends.rllib.checkpoint.filters import read_filter
 from rlexport.exporter.frontends.rllib.checkpoint.markers import iteration_of, ray_version
 from rlexport.exporter.frontends.rllib.checkpoint.specs import (
     DEFAULT_ID,

@@ -25,10 +25,12 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     subfolders,
     wrap_errors,
 )
-from rlexport.exporter.frontends.rllib.checkpoint.foreign import EXPECTED, foreign_bytes, foreign_state
 from rlexport.exporter.frontends.rllib.checkpoint.leftovers import damage_notes, existing, leftover_notes
 from rlexport.exporter.frontends.rllib.checkpoint.modules import modules_folder, saved_last_by_module
 from rlexport.exporter.frontends.rllib.checkpoint.recognize import (
+    EXPECTED,
+    foreign_bytes,
+    foreign_state,
     is_checkpoint_folder,
     named_checkpoint,
     single_files,
@@ -36,7 +38,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.recognize import (
 )
 from rlexport.exporter.frontends.rllib.checkpoint.single_file_layout import is_single_file, read_single_file
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
-from rlexport.exporter.safe_load.arrays import as_buffer
+from rlexport.exporter.safe_load.constructors import as_buffer
 from rlexport.storage.archives import place_below, unpack
 
 _MARKER = "rllib_checkpoint.json"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlexport.exporter.frontends.rllib.checkpoint.configs import env_name, fields_of, overridden, read_config
+from rlexport.exporter.frontends.rllib.checkpoint.connectors import read_filter
 from rlexport.exporter.frontends.rllib.checkpoint.files import collect_errors, load_pickle
-from rlexport.exporter.frontends.rllib.checkpoint.filters import read_filter
 from rlexport.exporter.frontends.rllib.checkpoint.markers import (
     as_count,
     as_version,

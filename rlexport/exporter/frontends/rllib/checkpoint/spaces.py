@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlexport.errors import Error, brief
-from rlexport.exporter.safe_load.arrays import as_array, as_shape, numeric_dtype
+from rlexport.exporter.safe_load.constructors import as_array, as_shape, numeric_dtype
 from rlexport.exporter.safe_load.limits import Budget, PastLimit
 from rlexport.exporter.safe_load.stubs import Stub, kind_of
 from rlexport.formats.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, box

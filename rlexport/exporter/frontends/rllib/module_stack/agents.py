@@ -123,13 +123,9 @@ def _named_alike(agent: str, policy_id: str, policies: list[str]) -> bool:
 
     def likeness(name: str) -> int:
         digits = ["".join(filter(str.isdigit, text)) for text in (agent, name)]
-        return (
-            3
-            if agent == name
-            else 2
-            if name in agent or agent in name
-            else int(bool(digits[0]) and digits[0] == digits[1])
-        )
+        if name in agent or agent in name:
+            return 3 if agent == name else 2
+        return int(bool(digits[0]) and digits[0] == digits[1])
 
     return likeness(policy_id) > max(likeness(name) for name in policies if name != policy_id)
 

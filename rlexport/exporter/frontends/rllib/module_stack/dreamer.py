@@ -77,9 +77,8 @@ def dreamer(parts: Parts, x: Node, space: Space) -> Network:
             apply("Sigmoid", _mlp(weights, features, "actor.std", r"actor\.std_mlp") + 2) * (high - low) + low
         )
         dist_inputs = concat([apply("Tanh", scores), apply("Log", std)])
-    weights.explain(
-        r"dreamer_model\..*|(en|de)coder\..*|actor\.ema_.*", "$^"
-    )  # Second names, and statistics.
+    # Second names, and statistics.
+    weights.explain(r"dreamer_model\..*|(en|de)coder\..*|actor\.ema_.*", "$^")
     weights.explain(rf"critic\..*|{_WORLD}(decoder|reward_predictor|continue_predictor)\..*", "$^", keep=True)
     return Network(dist_inputs)
 

@@ -6,13 +6,12 @@ from typing import TypeGuard
 import numpy as np
 
 from rlexport.errors import Error
-from rlexport.exporter.frontends.rllib.activations import activation
 from rlexport.exporter.frontends.rllib.context import Network
 from rlexport.exporter.frontends.rllib.policy_stack.catalog import build_model
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import adds_layer_norm
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import ModelInput
 from rlexport.exporter.frontends.rllib.policy_stack.model import Model
-from rlexport.exporter.frontends.rllib.settings import Settings
+from rlexport.exporter.frontends.rllib.settings import Settings, activation
 from rlexport.exporter.frontends.rllib.shared_layers import GREEDY
 from rlexport.exporter.frontends.rllib.versions import DEFAULTS, SAC_ACTOR_DEFAULTS
 from rlexport.exporter.graph.distributions import ActionDistribution

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlexport.exporter.frontends.rllib.activations import activation
 from rlexport.exporter.frontends.rllib.context import Context
-from rlexport.exporter.frontends.rllib.settings import ABSENT
+from rlexport.exporter.frontends.rllib.settings import ABSENT, activation
 from rlexport.exporter.frontends.rllib.versions import DEFAULTS
 from rlexport.exporter.frontends.rllib.weights import NamedWeights, Slot, Weights
 from rlexport.exporter.graph.layers import finish_layer, linear

@@ -10,11 +10,14 @@ from pathlib import Path
 
 from rlexport.errors import Error, brief, listing
 from rlexport.exporter.frontends.rllib.checkpoint.files import COPY_AGAIN, quoted, wrap_errors
-from rlexport.exporter.frontends.rllib.checkpoint.foreign import EXPECTED, foreign_folder
 from rlexport.exporter.frontends.rllib.checkpoint.markers import tune_metadata
-from rlexport.exporter.frontends.rllib.checkpoint.recognize import named_checkpoint, whole_checkpoint
-from rlexport.exporter.frontends.rllib.tune.experiments import registered_results
-from rlexport.exporter.frontends.rllib.tune.results import results_of
+from rlexport.exporter.frontends.rllib.checkpoint.recognize import (
+    EXPECTED,
+    foreign_folder,
+    named_checkpoint,
+    whole_checkpoint,
+)
+from rlexport.exporter.frontends.rllib.tune.results import registered_results, results_of
 from rlexport.exporter.frontends.rllib.tune.scanning import (
     Stamp,
     checkpoints_by_trial,

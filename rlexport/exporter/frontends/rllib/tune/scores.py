@@ -8,8 +8,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.configs import plain_dict
 from rlexport.exporter.frontends.rllib.checkpoint.files import subfolders
 from rlexport.exporter.frontends.rllib.checkpoint.markers import as_count, stored_iteration, tune_metadata
 from rlexport.exporter.frontends.rllib.checkpoint.recognize import number_in
-from rlexport.exporter.frontends.rllib.tune.experiments import registered_results
-from rlexport.exporter.frontends.rllib.tune.results import results_of
+from rlexport.exporter.frontends.rllib.tune.results import registered_results, results_of
 from rlexport.exporter.frontends.rllib.tune.trials import own_result, trial_of
 
 

@@ -11,8 +11,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.configs import read_config
 from rlexport.exporter.frontends.rllib.checkpoint.files import load_optional, subfolders
 from rlexport.exporter.frontends.rllib.checkpoint.leftovers import damage_notes
 from rlexport.exporter.frontends.rllib.checkpoint.markers import iteration_in_name
-from rlexport.exporter.frontends.rllib.tune.experiments import trial_entry
-from rlexport.exporter.frontends.rllib.tune.results import results_of
+from rlexport.exporter.frontends.rllib.tune.results import results_of, trial_entry
 from rlexport.exporter.safe_load.stubs import Stub
 from rlexport.storage import fetching
 from rlexport.storage.paths import StrPath

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.checkpoint.files import load_pickle
 from rlexport.exporter.frontends.rllib.checkpoint.spaces import before_preprocessing, read_space
-from rlexport.exporter.safe_load import arrays
+from rlexport.exporter.safe_load import constructors
 from rlexport.exporter.safe_load.limits import PastLimit
 from rlexport.exporter.safe_load.stubs import Stub
 from rlexport.formats.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -128,12 +128,12 @@ def test_cyclic_and_multiplying_spaces_are_refused():
 
 def test_base64_arrays():
     array = np.asfortranarray(np.arange(6.0).reshape(2, 3))
-    np.testing.assert_array_equal(arrays.as_array(npy(array)), array, strict=True)
+    np.testing.assert_array_equal(constructors.as_array(npy(array)), array, strict=True)
     with pytest.raises(ValueError, match="plain numbers"):
-        arrays.as_array(npy(np.array([print], object)))
+        constructors.as_array(npy(np.array([print], object)))
 
 
 def test_decompression_is_limited(monkeypatch):
-    monkeypatch.setattr(arrays, "MAX_INFLATED_BYTES", 1000)
+    monkeypatch.setattr(constructors, "MAX_INFLATED_BYTES", 1000)
     with pytest.raises(PastLimit, match="expands"):
-        arrays.as_array(npy(np.zeros(1000)))
+        constructors.as_array(npy(np.zeros(1000)))
