@@ -16,7 +16,7 @@ from pathlib import Path
 import typer.main
 
 import rlexport
-from rlexport.cli import app
+from rlexport.cli import make_app
 from rlexport.errors import Code
 from tests.cases import CARTPOLE, CASES, Case, all_cases, run_cli
 from tests.servers import serving
@@ -63,7 +63,7 @@ def flags():
             "repeats": item.multiple,
             "switch": getattr(item, "is_flag", False),
         }
-        for name, command in typer.main.get_command(app).commands.items()
+        for name, command in typer.main.get_command(make_app()).commands.items()
         for item in command.params
         for flag in item.opts
     }

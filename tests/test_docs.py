@@ -12,7 +12,7 @@ import pytest
 import typer.main
 
 import rlexport
-from rlexport.cli import app
+from rlexport.cli import make_app
 from tests.cases import CASES
 from tests.clusters import local_ray
 from tests.servers import serving
@@ -45,12 +45,12 @@ def blocks(page, *languages):
     return [(language, text) for language, text in found if language in languages]
 
 
-@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+@pytest.mark.parametrize("name", typer.main.get_command(make_app()).commands)
 def test_every_flag_is_on_its_commands_page(name):
     manual = read(ROOT / "docs" / f"{PAGE_OF[name]}.md")
     flags = [
         flag
-        for item in typer.main.get_command(app).commands[name].params
+        for item in typer.main.get_command(make_app()).commands[name].params
         for flag in item.opts
         if flag[0] == "-"
     ]

@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 import rlexport
-from rlexport.cli import app
+from rlexport.cli import make_app
 from rlexport.exporter.options import ConvertOptions
 from rlexport.runtime.options import EngineOptions
 from rlexport.server.options import ProcessOptions, ServerOptions
@@ -18,7 +18,7 @@ from rlexport.workflows.watch.options import WatchOptions
 from tests.cases import run_cli
 from tests.test_docs import PAGES, read
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(make_app()).commands
 FLAGS = {name: {flag for item in command.params for flag in item.opts} for name, command in COMMANDS.items()}
 # The program's own, and Docker's.
 OTHER_FLAGS = {

@@ -1,33 +1,53 @@
 """The `rlexport` command. Command modules import what they need when run, so that --help stays quick."""
 
+import os
 import sys
+from collections.abc import Callable, Container
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import rlexport
-from rlexport.cli import bench, convert, doctor, evaluate, export, inspect, serve, verify, watch
-from rlexport.cli.flags import with_flags
 from rlexport.cli.terminal import paragraph
 from rlexport.errors import Error
 
-app = typer.Typer(
-    name="rlexport",
-    help="Convert Ray RLlib checkpoints to portable artifacts, and serve them without Ray.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-app.command()(with_flags(convert.convert))
-app.command()(with_flags(serve.serve))
-app.command()(inspect.inspect)
-app.command()(with_flags(bench.bench, without=("engine", "device")))
-app.command()(with_flags(verify.verify))
-app.command("eval")(with_flags(evaluate.evaluate))
-app.command()(with_flags(watch.watch))
-app.command()(export.export)
-app.command()(doctor.doctor)
+# Each is the function of that name in the module of that name.
+_COMMANDS = {
+    "convert": "Convert a checkpoint into an artifact.",
+    "serve": "Answer POST /act with the actions of one or more policies.",
+    "inspect": "Show what an artifact or a checkpoint holds.",
+    "bench": "Measure a policy's latency and throughput on this machine.",
+    "verify": "Check an artifact's files, its probes on every engine and device, and its answers against RLlib's.",
+    "eval": "Play episodes with an artifact, and report the mean return.",
+    "watch": "Convert and evaluate a running experiment's checkpoints, and publish the best.",
+    "export": "Write a policy as one ONNX file or a SavedModel, to run without rlexport.",
+    "doctor": "Show which engines and devices work here, and why the others don't.",
+}
+
+
+def make_app(wanted: Container[str] = _COMMANDS) -> typer.Typer:
+    """Return the program. Only the wanted commands are imported and get their flags, which takes time."""
+    app = typer.Typer(
+        name="rlexport",
+        help="Convert Ray RLlib checkpoints to portable artifacts, and serve them without Ray.",
+        callback=_options,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name, summary in _COMMANDS.items():
+        app.command(name, help=summary)(_command(name) if name in wanted else lambda: None)
+    return app
+
+
+def _command(name: str) -> Callable[..., None]:
+    from rlexport.cli.flags import with_flags
+
+    name = "evaluate" if name == "eval" else name
+    function = getattr(import_module(f"{__name__}.{name}"), name)
+    return with_flags(function, without=("engine", "device") if name == "bench" else ())
 
 
 def _show_version(wanted: bool) -> None:
@@ -36,7 +56,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool,
@@ -51,7 +70,8 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):  # A name in a checkpoint may not fit a Windows console's encoding.
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="rlexport")
+        # A shell that completes a word passes it in the environment.
+        make_app(_COMMANDS if "_RLEXPORT_COMPLETE" in os.environ else sys.argv[1:])(prog_name="rlexport")
     except Error as error:
         print(f"error ({error.code}): {paragraph(error.message)}", file=sys.stderr)
         sys.exit(1)

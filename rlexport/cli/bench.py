@@ -39,7 +39,6 @@ def bench(
     shared: EngineOptions,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure a policy's latency and throughput on this machine."""
     from rlexport.runtime.cpus import usable_cpus
     from rlexport.runtime.engines.registry import ENGINES
     from rlexport.runtime.local import fetch_bundle

@@ -37,7 +37,6 @@ def convert(
         bool, Option("--weights-only", help="Only write the stored tensors, to one safetensors file.")
     ] = False,
 ) -> None:
-    """Convert a checkpoint into an artifact."""
     from rlexport.exporter.convert import ASSUMPTION_WARNING, NOTE_WARNING
     from rlexport.storage.paths import local_path
 

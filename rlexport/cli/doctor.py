@@ -10,7 +10,6 @@ from rlexport.cli.terminal import print_json, print_table, printable
 
 
 def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
-    """Show which engines and devices work here, and why the others don't."""
     from rlexport.runtime.cpus import usable_cpus
     from rlexport.runtime.doctor import examine
     from rlexport.runtime.engines.gpus import NoGpuError

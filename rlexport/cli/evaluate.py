@@ -23,7 +23,6 @@ def evaluate(
     log_level: LogLevelOption = "warning",
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON, with every episode.")] = False,
 ) -> None:
-    """Play episodes with an artifact, and report the mean return."""
     from rlexport.workflows.evaluation.evaluate import run
     from rlexport.workflows.evaluation.results import return_text
 

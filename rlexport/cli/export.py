@@ -29,7 +29,6 @@ def export(
         bool, Option("--overwrite", help="Replace an existing ONNX file and its JSON.")
     ] = False,
 ) -> None:
-    """Write a policy as one ONNX file or a SavedModel, to run without rlexport."""
     from rlexport.formats.artifact import is_artifact, read_bundle
     from rlexport.formats.graph_check import OPSET
     from rlexport.storage.fetching import fetched

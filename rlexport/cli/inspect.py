@@ -18,7 +18,6 @@ def inspect(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show what an artifact or a checkpoint holds."""
     from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.formats.artifact import is_artifact

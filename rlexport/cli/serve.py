@@ -26,7 +26,6 @@ def serve(
     process: ProcessOptions,
     options: ServerOptions,
 ) -> None:
-    """Answer POST /act with the actions of one or more policies."""
     from rlexport.server.logs import configure_logs
     from rlexport.server.workers import run
 

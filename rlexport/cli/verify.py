@@ -26,7 +26,6 @@ def verify(
     *,
     options: VerifyOptions,
 ) -> None:
-    """Check an artifact's files, its probes on every engine and device, and its answers against RLlib's."""
     from rlexport.formats.artifact import check_files, read_bundle
     from rlexport.storage.fetching import fetched
     from rlexport.storage.paths import without_secrets

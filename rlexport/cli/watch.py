@@ -27,7 +27,6 @@ def watch(
     once: Annotated[bool, Option("--once", help="Deal with the checkpoints that exist, and exit.")] = False,
     log_level: LogLevelOption = "info",
 ) -> None:
-    """Convert and evaluate a running experiment's checkpoints, and publish the best."""
     from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints, no_checkpoint
     from rlexport.workflows.watch.watcher import open_watcher
 

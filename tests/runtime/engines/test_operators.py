@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(params=["torch", "tensorflow", pytest.param("torch-cuda", marks=pytest.mark.gpu)])
 def run(request):
     if request.param != "torch-cuda":
-        yield on_torch if request.param == "torch" else on_tensorflow
+        yield {"torch": on_torch, "tensorflow": on_tensorflow}[request.param]
         return
     device = request.getfixturevalue("gpu")
     from rlexport.runtime.engines.on_torch.cuda import tf32

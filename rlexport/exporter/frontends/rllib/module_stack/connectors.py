@@ -102,7 +102,7 @@ def _in_order(context: Context) -> list[Connector]:
     if stored.connectors_in_order:
         return stored.observation_connectors
     steps = {_kind(item): item for item in stored.observation_connectors if _kind(item) in _STEPS}
-    order = ["PrevActionsPrevRewards", "FlattenObservations", "MeanStdFilter", "FrameStacking"]
+    order = list(_STEPS)
     if "MeanStdFilter" in steps:
         # The statistics have the shape of what the filter saw.
         means = (
@@ -195,9 +195,10 @@ def _add_history(pipeline: _Pipeline, connector: Connector, features: Features) 
     return {"_orig_obs": features, **{f"prev_n_{name}": feature for name, feature in history.items()}}
 
 
+# In the order that is taken where the files record none.
 _STEPS = {
+    "PrevActionsPrevRewards": _add_history,
     "FlattenObservations": _flatten,
     "MeanStdFilter": _filter,
     "FrameStacking": _stack_frames,
-    "PrevActionsPrevRewards": _add_history,
 }
