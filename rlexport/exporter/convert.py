@@ -17,7 +17,7 @@ from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.artifact import Artifact, is_artifact, staged
 from rlexport.formats.spec import Source
 from rlexport.storage.paths import StrPath, local_path
-from rlexport.types import Env, KerasModel, Spaces
+from rlexport.types import Env, EnvSource, KerasModel, Spaces
 
 ASSUMPTION_WARNING = "rlexport assumes"
 NOTE_WARNING = "rlexport notes"
@@ -32,7 +32,9 @@ def convert(
     env: str | Env | None = None,
     settings: Mapping[str, Any] | None = None,
     agents: Mapping[Any, str] | None = None,
-    code: StrPath | None = None,
+    code: StrPath | Sequence[StrPath] | None = None,
+    wrappers: EnvSource | None = None,
+    after: str | None = None,
     python: StrPath | None = None,
     best: str | None = None,
     mode: str = "max",
@@ -51,8 +53,12 @@ def convert(
             stepped once, to see the order of the keys.
         settings: RLlib config that the files lack or get wrong, nested as RLlib nests it.
         agents: The policy of each agent.
-        code: The file or module that defines a custom model, with `:Name` where there is a choice. It is run.
-        python: The interpreter or environment to run `code` in. By default, this one.
+        code: Files, packages or project folders with the custom models and connectors. `:Name` after one picks
+            a class. The code is run.
+        wrappers: The training environment, as `evaluate` takes it. Its wrappers become part of the artifact,
+            which then takes the bare environment's observations.
+        after: A connector, preprocessor or wrapper. The artifact begins after it, and takes its output.
+        python: The interpreter or environment to run `code` and `wrappers` in. By default, this one.
         best: Take the checkpoint with the best value of this Tune metric.
         mode: Whether the best is the "max" or the "min".
         strict: Refuse, in place of assuming what the files don't record.

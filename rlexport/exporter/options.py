@@ -16,7 +16,7 @@ _ALIASES = {"model_config": "model", "_model_config": "model", "policy_model_con
 class ConvertOptions(Options):
     """What the user adds to a source's files.
 
-    Once made, `policies` is a list, `settings` has dotted keys, and `agents` maps text to text.
+    Once made, `policies` and any `code` are lists, `settings` has dotted keys, and `agents` maps text to text.
     """
 
     policies: Sequence[str] = option(
@@ -34,11 +34,20 @@ class ConvertOptions(Options):
     agents: Mapping[str, str] = option(
         None, "Which policy an agent used. Repeatable.", "AGENT=POLICY", flag="--agent", repeatable=True
     )
-    code: StrPath | None = option(
-        None, "The file or module that defines a custom model. It is run.", "FILE[:NAME]"
+    code: Sequence[str] | None = option(
+        None,
+        "A file, package or project folder with custom models and connectors. It is run. Repeatable.",
+        "PATH[:NAME]",
+        repeatable=True,
+    )
+    wrappers: Any = option(
+        None, "Fold in the wrappers of this training environment: an id, or FILE.py:CALLABLE.", "ENV"
+    )
+    after: str | None = option(
+        None, "Begin after this connector, preprocessor or wrapper, and take its output.", "NAME"
     )
     python: StrPath | None = option(
-        None, "Run --code under this Python, such as the training environment's.", "PATH"
+        None, "Run --code and --wrappers under this Python, such as the training environment's.", "PATH"
     )
     best: str | None = option(None, "Take the best checkpoint by this Tune metric.", "METRIC")
     mode: Literal["max", "min"] = option("max", "Whether the best is the largest or smallest.")
@@ -50,11 +59,10 @@ class ConvertOptions(Options):
         for name in ("settings", "agents"):
             if not isinstance(value := getattr(self, name), Mapping | None):
                 raise Error("bad-argument", f"{name} must be a dict, not {brief(value)}.")
-        for name in ("code", "python"):
-            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
-                raise Error("bad-argument", f"{name} must be a path or a name, not {brief(value)}.")
-            if value is not None:
-                local_path(value, f"--{name}")
+        if self.python is not None:
+            _path_text("python", self.python)
+        if not isinstance(self.after, str | None):
+            raise Error("bad-argument", f"after must be a class's name, not {brief(self.after)}.")
         policies: Any = [self.policies] if isinstance(self.policies, str | int) else self.policies
         if not isinstance(policies, Iterable | None):
             raise Error("bad-argument", f"policies must be a list of ids, not {brief(policies)}.")
@@ -63,10 +71,24 @@ class ConvertOptions(Options):
         if self.spaces is not None and self.env is not None:
             raise Error("bad-argument", "Give the spaces or an environment, not both.")
         self.set(
+            code=code_sources(self.code),
             policies=[str(name) for name in policies or ()],
             settings=flatten_settings(self.settings or {}),
             agents={str(agent): str(policy) for agent, policy in (self.agents or {}).items()},
         )
+
+
+def code_sources(code: object) -> list[str] | None:
+    """Return what `code` names, one or several, as a list of texts. None if it names nothing."""
+    several = code if isinstance(code, list | tuple) else [] if code is None else [code]
+    return [_path_text("code", item) for item in several] or None
+
+
+def _path_text(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise Error("bad-argument", f"{name} must be a path or a name, not {brief(value)}.")
+    local_path(value, f"--{name}")
+    return os.fspath(value)
 
 
 def flatten_settings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

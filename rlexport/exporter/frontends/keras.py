@@ -71,7 +71,7 @@ def load(model: Any, options: ConvertOptions) -> ArtifactIR:
     model_options = {key.rpartition(".")[2]: value for key, value in options.settings.items()}
     request = TraceRequest(
         path=str(model.resolve()) if is_file else "",
-        code=str(options.code or ""),
+        code=list(options.code or ()),
         framework="tf2",
         config={"model": model_options},
         observation_space=msgspec.to_builtins(observations),

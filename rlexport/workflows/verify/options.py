@@ -1,10 +1,10 @@
 """The options of `rlexport verify --against`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlexport.exporter.options import flatten_settings
+from rlexport.exporter.options import code_sources, flatten_settings
 from rlexport.options import Options, option
 
 
@@ -13,7 +13,8 @@ class VerifyOptions(Options):
     """How to ask RLlib. Once made, `settings` has dotted keys."""
 
     python: str | None = option(None, "The training environment's Python, for --against.", "PATH")
-    code: str | None = option(None, "The file or module that defines a custom model. It is run.", "FILE")
+    code: Sequence[str] | None = option(None, "As for convert.", "PATH", repeatable=True)
+    wrappers: str | None = option(None, "As for convert, for an artifact with wrappers folded in.", "ENV")
     settings: Mapping[str, Any] = option(
         None,
         "RLlib config that the checkpoint lacks. Repeatable.",
@@ -26,4 +27,4 @@ class VerifyOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.set(settings=flatten_settings(self.settings or {}))
+        self.set(code=code_sources(self.code), settings=flatten_settings(self.settings or {}))

@@ -6,7 +6,7 @@ There it shares no lock and no random generator with training.
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -51,13 +51,15 @@ def watch(
     poll: float = 2,
     spaces: Spaces | None = None,
     settings: Mapping[str, Any] | None = None,
-    code: StrPath | None = None,
+    code: StrPath | Sequence[StrPath] | None = None,
+    wrappers: EnvSource | None = None,
+    after: str | None = None,
     strict: bool = False,
 ) -> "Watch":
     """Follow a Tune experiment in the background, and publish its best checkpoints to OUTPUT/NAME/VERSION.
 
     It returns once the options and the environment have proved sound. The keywords are the flags of
-    `rlexport watch`. Those for playing episodes are as for `evaluate`, and the last four as for `convert`.
+    `rlexport watch`. Those for playing episodes are as for `evaluate`, and the last six as for `convert`.
     """
     return Watch(WatchOptions.gather(locals()), wait=True)
 
@@ -173,7 +175,9 @@ def watch_callback(
     poll: float = 2,
     spaces: Spaces | None = None,
     settings: Mapping[str, Any] | None = None,
-    code: StrPath | None = None,
+    code: StrPath | Sequence[StrPath] | None = None,
+    wrappers: EnvSource | None = None,
+    after: str | None = None,
     strict: bool = False,
 ) -> Any:
     """Return a `ray.tune.Callback` that runs `watch` on its experiment. It never fails or holds up a trial.

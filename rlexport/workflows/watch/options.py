@@ -37,7 +37,9 @@ class WatchOptions(Options):
     settings: Mapping[str, Any] | None = option(
         None, "As for convert.", "KEY=VALUE", flag="--set", repeatable=True
     )
-    code: StrPath | None = option(None, "As for convert.", "FILE[:NAME]")
+    code: Any = option(None, "As for convert.", "PATH[:NAME]", repeatable=True)
+    wrappers: Any = option(None, "As for convert.", "ENV")
+    after: str | None = option(None, "As for convert.", "NAME")
     strict: bool = option(False, "As for convert.")
     evaluation: EvaluationOptions = EvaluationOptions()
 
@@ -63,7 +65,11 @@ class WatchOptions(Options):
         agents = self.evaluation.agents if isinstance(self.evaluation.agents, Mapping) else {}
         keywords = {name: getattr(self, name) for name in ("spaces", "settings", "code", "strict")}
         keywords["agents"] = {agent: policy for agent, policy in agents.items() if "*" not in str(agent)}
-        if self.code is not None:  # The model's code and the environment come from one training set-up.
+        # `key` hashes this, so what an earlier release could be given keeps its form.
+        if isinstance(self.code, list) and len(self.code) < 2:
+            keywords["code"] = next(iter(self.code), None)
+        keywords |= {name: getattr(self, name) for name in ("wrappers", "after") if getattr(self, name)}
+        if self.code or self.wrappers:  # The user's code and the environment come from one training set-up.
             keywords["python"] = self.evaluation.python
         return keywords
 

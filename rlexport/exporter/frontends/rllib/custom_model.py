@@ -78,7 +78,7 @@ def custom_network(
         )
         custom = {**custom_classes(config)} or {"model.custom_model": None}
     request = TraceRequest(
-        code=str(context.options.code),
+        code=list(context.options.code or ()),
         framework=framework,
         family=family,
         policy_id=context.policy_id,

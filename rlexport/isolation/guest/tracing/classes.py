@@ -34,12 +34,12 @@ def find_class(request: TraceRequest, module: ModuleType, base: str, recorded: s
         return candidates[0]
     wanted = f"the checkpoint's {recorded!r}" if recorded else "the policy's"
     if not candidates:
-        raise Refusal("needs-code", f"{request.code} has no {base} subclass, so none is {wanted}.")
+        raise Refusal("needs-code", f"{request.code[0]} has no {base} subclass, so none is {wanted}.")
     one_policy = "" if request.has_one_model else ", with --policy for one policy at a time"
     raise Refusal(
         "needs-code",
-        f"{request.code} has {', '.join(item.__name__ for item in candidates)}, and nothing says which is "
-        f"{wanted}. Choose with --code {request.code}:Name{one_policy}.",
+        f"{request.code[0]} has {', '.join(item.__name__ for item in candidates)}, and nothing says which is "
+        f"{wanted}. Choose with --code {request.code[0]}:Name{one_policy}.",
     )
 
 

@@ -26,7 +26,7 @@ def main(request: TraceRequest) -> TraceResult:
     module = factory = None
     if request.code:
         import_tensorflow(is_legacy)
-        module, name = import_code(request.code)
+        module, name = import_code(request.code[0])
         factory = getattr(module, name) if name else None
     if not factory and not config:
         raise Refusal(

@@ -15,7 +15,7 @@ class TraceRequest:
     action_space: dict[str, Any]
     num_outputs: int
     config: dict[str, Any]  # See configs.py for what stands in for a class or a space.
-    code: str  # What --code names. A Keras model may need none.
+    code: list[str]  # What --code names. A Keras model may need none.
     name: str | None = None  # The `:Name` in it, once the code is imported.
     samples: Any = None  # A nest of arrays: batches of the model's inputs.
     dtypes: dict[Path, str] = field(default_factory=dict)  # Inputs that the model takes in another type.

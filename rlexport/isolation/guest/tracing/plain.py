@@ -37,7 +37,7 @@ def find_factory(request: TraceRequest, module: ModuleType) -> Any:
     if len(candidates) != 1:
         names = ", ".join(item.__name__ for item in candidates) or "no model and no function"
         raise Refusal(
-            "needs-code", f"{request.code} has {names}. Name what makes the model: --code FILE:Name."
+            "needs-code", f"{request.code[0]} has {names}. Name what makes the model: --code FILE:Name."
         )
     if not request.has_one_model:
         raise Refusal(

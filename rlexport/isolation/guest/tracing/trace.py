@@ -23,7 +23,7 @@ def main(request: TraceRequest) -> TraceResult:
     framework = request.framework
     if framework != "torch":
         import_tensorflow(legacy=True)
-    module, request.name = import_code(request.code, needs_tensorflow=framework != "torch")
+    module, request.name = import_code(request.code[0], needs_tensorflow=framework != "torch")
     factory = plain.find_factory(request, module)
     if factory:
         build = partial(plain.build, factory, request, module)
