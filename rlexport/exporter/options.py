@@ -61,6 +61,14 @@ class ConvertOptions(Options):
                 raise Error("bad-argument", f"{name} must be a dict, not {brief(value)}.")
         if self.python is not None:
             _path_text("python", self.python)
+        is_named = isinstance(self.wrappers, str)
+        if not (
+            self.wrappers is None or is_named or callable(self.wrappers) or hasattr(self.wrappers, "step")
+        ):
+            raise Error(
+                "bad-argument",
+                f"wrappers must be an environment, a callable or a name, not {brief(self.wrappers)}.",
+            )
         if not isinstance(self.after, str | None):
             raise Error("bad-argument", f"after must be a class's name, not {brief(self.after)}.")
         policies: Any = [self.policies] if isinstance(self.policies, str | int) else self.policies

@@ -68,6 +68,15 @@ class Wrapper(_Part, frozen=True):
     arguments: dict[str, int] = {}
 
 
+class Folding(_Part, frozen=True):
+    """The environment's wrappers that lie inside the graphs. The policy's own spaces are those outside them."""
+
+    wrappers: tuple[str, ...]  # Outermost first.
+    after: str | None  # The wrapper that the caller still applies, with those inside it.
+    observation_space: Space
+    action_space: Space  # What `distribution`, `action_scaling` and `dist_inputs` refer to.
+
+
 class PolicySpec(_Part, frozen=True):
     folder: Annotated[str, msgspec.Meta(pattern=f"^{_FOLDER}$")]
     observation_space: Space
@@ -82,6 +91,11 @@ class PolicySpec(_Part, frozen=True):
     deviations: tuple[str, ...] = ()
     # Settings that lie inside the graphs, for warm starts: filter_clip, log_std_clip, dueling_centres_actions.
     constants: dict[str, float] | UnsetType = UNSET
+    folding: Folding | UnsetType = UNSET
+    after: str | UnsetType = UNSET  # The connector or preprocessor whose output the observation is.
+    traced: tuple[str, ...] | UnsetType = (
+        UNSET  # The user's connectors and preprocessors that are in the graphs.
+    )
 
     def __post_init__(self) -> None:
         if "act" not in self.graphs:

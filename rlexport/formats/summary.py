@@ -36,11 +36,19 @@ def policy_rows(policy: PolicySpec) -> Rows:
     wrappers = (
         f"{item.name}({', '.join(map(str, item.arguments.values()))})" for item in policy.env_wrappers
     )
+    folding = policy.folding or None
+    after = policy.after or (folding and folding.after)
+    chosen = folding.action_space if folding else policy.action_space
+    action = f"{chosen}, {policy.distribution}{_SCALING[policy.action_scaling]}"
+    if chosen != policy.action_space:
+        action += f", which the wrappers make {policy.action_space}"
     rows = [
         ("agents", ", ".join(policy.agents)),
         ("observation", str(policy.observation_space)),
         ("wrappers", ", ".join(wrappers)),
-        ("action", f"{policy.action_space}, {policy.distribution}{_SCALING[policy.action_scaling]}"),
+        ("takes", f"the output of {after}" if after else ""),
+        ("folded in", ", ".join([*(reversed(folding.wrappers) if folding else ()), *(policy.traced or ())])),
+        ("action", action),
         *_network_rows(policy.layers),
         ("remembers", ", ".join(remembered)),
         *(("assumption", f"{item.message} Settle it with {item.settle}") for item in policy.assumptions),

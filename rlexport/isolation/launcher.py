@@ -128,10 +128,12 @@ def call_guest(
     python: StrPath | None,
     purpose: str,
     environment: Mapping[str, str] | None = None,
+    answer: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Return what a guest function, such as ".tracing.trace:main", returns in a worker that answers once.
 
-    `purpose` starts the messages: "Tracing the model". What the worker prints is shown only if it dies.
+    `purpose` starts the messages: "Tracing the model". What the worker prints is shown only if it dies. With
+    `answer`, the function gets a second argument with which it can call that.
     """
     variables = {**_QUIET, **(environment or {})}
     with (
@@ -139,8 +141,11 @@ def call_guest(
         closing(Worker(purpose, python, environment=variables, output=output)) as worker,
     ):
         try:
-            worker.channel.send("call", (function, [argument]))
+            worker.channel.send("consult" if answer else "call", (function, [argument]))
             kind, content = worker.receive()
+            while answer and kind == "question":
+                worker.channel.send("answer", answer(content))
+                kind, content = worker.receive()
         except WorkerDied:
             output.seek(0)
             raise Error(

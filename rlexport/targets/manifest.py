@@ -17,6 +17,8 @@ _FROM_SPEC = (
     "env_wrappers",
     "assumptions",
     "deviations",
+    "folding",
+    "after",
 )
 
 
@@ -34,7 +36,7 @@ def encode_manifest(bundle: Bundle, **rest: object) -> bytes:
     manifest = {
         "artifact": bundle.spec.id,
         "policy": bundle.policy_id,
-        **{key: entry[key] for key in _FROM_SPEC},
+        **{key: entry[key] for key in _FROM_SPEC if key in entry},
         "tolerance": TOLERANCE,
         "state": state,
         **rest,

@@ -49,6 +49,14 @@ def inspect(path: Path) -> Inspection:
 
 
 def load(model: Any, options: ConvertOptions) -> ArtifactIR:
+    from rlexport.exporter.tracing.wrappers import with_wrappers
+
+    if options.wrappers is None:
+        return _traced(model, options)
+    return with_wrappers(partial(_traced, model), options, {})
+
+
+def _traced(model: Any, options: ConvertOptions) -> ArtifactIR:
     """Trace a saved or a live model."""
     # Slow to import, and `detect` does without it.
     from rlexport.exporter.tracing.tracer import in_worker, trace
@@ -58,11 +66,12 @@ def load(model: Any, options: ConvertOptions) -> ArtifactIR:
         options.best
         or options.policies
         or options.agents
+        or options.after
         or (not is_file and (options.code or options.python))
     ):
         raise Error(
             "bad-argument",
-            "A Keras model takes no --best, --policy or --agent, and a live one no code or python.",
+            "A Keras model takes no --best, --policy, --agent or connector, and a live one no code or python.",
         )
     policy_id, (observations, actions) = _spaces(model, options)
     for _, leaf in leaves(actions):

@@ -7,7 +7,7 @@ from rlexport.exporter.graph.distributions import ActionDistribution
 from rlexport.exporter.graph.nodes import Node
 from rlexport.exporter.graph.transforms import Transform
 from rlexport.formats.spaces import Array, Space
-from rlexport.formats.spec import Assumption, Source, Wrapper
+from rlexport.formats.spec import Assumption, Folding, Source, Wrapper
 
 
 @dataclass
@@ -22,8 +22,12 @@ class PolicyIR:
     env_wrappers: list[Wrapper] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
     deviations: list[str] = field(default_factory=list)
-    # In order, by the names that make up the spec's `action_scaling`.
+    # In order, by name. Those called "clip" and "unsquash" make up the spec's `action_scaling`.
     action_transforms: dict[str, Transform] = field(default_factory=dict)
+    env_action_space: Space | None = None  # What the transforms give, where that is not `action_space`.
+    folding: Folding | None = None
+    after: str | None = None
+    traced: tuple[str, ...] = ()
 
 
 @dataclass

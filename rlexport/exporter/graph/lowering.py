@@ -8,6 +8,7 @@ from typing import cast
 import msgspec
 import numpy as np
 import onnx
+from msgspec import UNSET
 from onnx import helper, numpy_helper
 
 from rlexport.errors import Error
@@ -17,7 +18,7 @@ from rlexport.exporter.graph.nodes import Node
 from rlexport.exporter.graph.transforms import send_action
 from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.formats.names import tensor_name
-from rlexport.formats.spaces import Array, leaves
+from rlexport.formats.spaces import Array, Space, leaves
 from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName, Layer, PolicySpec, Scaling, Tensor
 
 
@@ -32,9 +33,12 @@ class GraphPlan:
 
 
 def plan_graphs(policy: PolicyIR) -> dict[GraphName, GraphPlan]:
-    state = _state(policy)
+    state = sorted((node for node in graph_inputs(policy) if node.next), key=lambda node: node.name)
     next_state = {f"next_{node.name}": node.next for node in state if node.next}
-    send = partial(send_action, space=policy.action_space, transforms=policy.action_transforms.values())
+    transforms = policy.action_transforms.values()
+    send = partial(
+        send_action, space=policy.action_space, transforms=transforms, sent_space=_sent_space(policy)
+    )
     plans: dict[GraphName, GraphPlan] = {}
     greedy = choose(policy.dist_inputs, policy.action_space, policy.distribution, explore=False)
     plans["act"] = _plan(
@@ -65,12 +69,13 @@ def collect_weights(plans: Iterable[GraphPlan]) -> dict[str, Array]:
 
 def policy_spec(policy: PolicyIR, plans: Mapping[GraphName, GraphPlan], folder: str) -> PolicySpec:
     roots = [policy.dist_inputs, *filter(None, [policy.value])]
+    scalings = [name for name in policy.action_transforms if name in ("clip", "unsquash")]
     return PolicySpec(
         folder=folder,
         observation_space=policy.observation_space,
-        action_space=policy.action_space,
+        action_space=_sent_space(policy),
         distribution=policy.distribution.spec_name(policy.action_space),
-        action_scaling=cast(Scaling, "-then-".join(policy.action_transforms) or "none"),
+        action_scaling=cast(Scaling, "-then-".join(scalings) or "none"),
         graphs={name: plan.interface for name, plan in plans.items()},
         layers=tuple(_layers(roots)),
         agents=policy.agents,
@@ -78,7 +83,14 @@ def policy_spec(policy: PolicyIR, plans: Mapping[GraphName, GraphPlan], folder: 
         assumptions=tuple(policy.assumptions),
         deviations=tuple(policy.deviations),
         constants=_constants(roots),
+        folding=policy.folding or UNSET,
+        after=policy.after or UNSET,
+        traced=policy.traced or UNSET,
     )
+
+
+def _sent_space(policy: PolicyIR) -> Space:
+    return policy.env_action_space or policy.action_space
 
 
 def _constants(roots: list[Node]) -> dict[str, float]:
@@ -110,14 +122,14 @@ def in_order(roots: Iterable[Node], chosen: Mapping[str, Node]) -> list[Node]:
     return list(done)
 
 
-def _state(policy: PolicyIR) -> list[Node]:
-    """Return all state that the action or the value depends on, now or on a later step."""
+def graph_inputs(policy: PolicyIR) -> list[Node]:
+    """Return all inputs that the action or the value depends on, now or on a later step."""
     roots = [policy.dist_inputs, *filter(None, [policy.value]), *(policy.distribution.traced or {}).values()]
-    state: list[Node] = []
-    while new := [node for node in in_order(roots, {}) if node.next and node not in state]:
-        state += new
+    inputs: list[Node] = []
+    while new := [node for node in in_order(roots, {}) if node.op == "input" and node not in inputs]:
+        inputs += new
         roots = [node.next for node in new if node.next]
-    return sorted(state, key=lambda node: node.name)
+    return inputs
 
 
 def _plan(
@@ -127,7 +139,7 @@ def _plan(
     keys = {tensor_name("observation", path): path for path, _ in leaves(policy.observation_space)}
     used = {node.name: node for node in nodes if node.op == "input"}
     order = [*keys, *sorted(name for name in used if name.startswith("state.")), "reward", "noise"]
-    keys |= {tensor_name("action", path): path for path, _ in leaves(policy.action_space)}
+    keys |= {tensor_name("action", path): path for path, _ in leaves(_sent_space(policy))}
 
     def tensor(name: str, node: Node) -> Tensor:
         shape = [int(size) for size in node.shape]

@@ -128,14 +128,17 @@ def previous_actions_and_rewards(action_space: Space, actions: int, rewards: int
 # Action transforms.
 
 
-def send_action(raw: Mapping[str, Node], space: Space, transforms: Iterable[Transform]) -> dict[str, Node]:
+def send_action(
+    raw: Mapping[str, Node], space: Space, transforms: Iterable[Transform], sent_space: Space
+) -> dict[str, Node]:
     """Return what the environment receives of the policy's own output, by each leaf's name in the graph."""
     named = {tensor_name("action", path): leaf for path, leaf in leaves(space)}
     features = nest(space, (_action_feature(raw[name], name, leaf) for name, leaf in named.items()))
     sent = members(apply_transforms(features, transforms), sort=False)
+    names = [tensor_name("action", path) for path, _ in leaves(sent_space)]
     return {
         name: cast(item.node, tensor_dtype(item.leaf)) if isinstance(item.leaf, Box) else item.node
-        for name, item in zip(named, sent, strict=True)
+        for name, item in zip(names, sent, strict=True)
     }
 
 

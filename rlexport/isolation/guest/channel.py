@@ -79,12 +79,17 @@ class Channel:
             return "closed", None
         return kind, content
 
+    def ask(self, question: Any) -> Any:
+        """Return the other side's answer."""
+        self.send("question", question)
+        return self.receive()[1]
+
 
 def serve() -> None:
     """Run the function that the first message names as MODULE:NAME, where a leading dot means this package.
 
-    For the kind "call", its result or its traceback is sent back. For "converse", it gets the Channel as its
-    first argument, and sends what it likes.
+    For the kind "call", its result or its traceback is sent back. For "consult" likewise, and its last argument
+    is `Channel.ask`. For "converse", it gets the Channel as its first argument, and sends what it likes.
     """
     channel = _parent_channel()
     kind, content = channel.receive()
@@ -95,12 +100,14 @@ def serve() -> None:
         function = getattr(importlib.import_module(module, __package__), name)
         if kind == "call":
             channel.send("result", function(*content[1]))
+        elif kind == "consult":
+            channel.send("result", function(*content[1], channel.ask))
         else:
             function(channel, *content[1])
     except Refusal as refusal:
         channel.send("error", (refusal.code, str(refusal)))
     except BaseException as error:
-        if kind != "call":
+        if kind == "converse":
             raise
         channel.send(
             "crash", (user_traceback(error), error.name if isinstance(error, ModuleNotFoundError) else None)

@@ -25,8 +25,10 @@ export function decisionNodes(policy, reply) {
 function distribution(policy, action, inputs) {
   const samples = "explore" in policy.spec.graphs;
   const leaves = sortedLeaves(policy.spec.action_space);
+  const chosenFrom = policy.spec.folding?.action_space ?? policy.spec.action_space; // Inside any wrappers.
+  const isChanged = JSON.stringify(chosenFrom) !== JSON.stringify(policy.spec.action_space);
   const width = (leaf) => (isFloat(leaf) ? sizeOf(leaf) * (samples ? 2 : 1) : sum(categories(leaf)));
-  if (sum(leaves.map(([leaf]) => width(leaf))) !== inputs.length) {
+  if (isChanged || sum(leaves.map(([leaf]) => width(leaf))) !== inputs.length) {
     return section("", "Distribution inputs", scoreRows(inputs, null)); // A layout of the model's own.
   }
   const scores = /Q|R2D2|APEX/i.test(policy.algorithm) ? "Q-values" : "Scores";

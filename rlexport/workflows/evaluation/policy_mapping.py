@@ -1,6 +1,7 @@
 """Which policy plays each agent, and whether the agent's spaces fit it."""
 
 import fnmatch
+import logging
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,7 @@ def policy_mismatches(spaces: SpacePair, policy: PolicySpec) -> list[str]:
     An observation's bounds may differ, since they don't enter the network. An action's may not if it is scaled to
     them. Types count, since pixels as bytes and pixels as floats are seldom on one scale.
     """
-    bounds = None if policy.action_scaling == "none" else 1e-6
+    bounds = None if policy.action_scaling == "none" and not policy.folding else 1e-6
     return [
         *mismatches(spaces[0], policy.observation_space, "observation", dtypes=True),
         *mismatches(spaces[1], policy.action_space, "action", dtypes=True, bounds=bounds),
@@ -96,6 +97,12 @@ class PolicyMapping:
     def _require_fit(self, agent: str, spaces: SpacePair, name: str) -> None:
         policy, seen = self._spec.policies[name], spaces[0]
         wanted = policy.observation_space
+        if policy.after:
+            logging.getLogger("rlexport").warning(
+                "The policy %s takes the output of %s, so the environment must give that.",
+                brief(name),
+                policy.after,
+            )
         raw_screen = self._env_spec["atari"] and isinstance(seen, Box) and seen.shape[2:] == (3,)
         if policy.env_wrappers and raw_screen and isinstance(wanted, Box):
             wrappers = {wrapper.name: wrapper.arguments for wrapper in policy.env_wrappers}

@@ -43,8 +43,11 @@ def made_env(source: str) -> Any:
 
 
 @contextmanager
-def open_vector_env(options: EvaluationOptions) -> Iterator[VectorEnv]:
-    arguments = options.env, dict(options.env_config or {}), int(options.seed), int(options.max_steps)
+def open_vector_env(options: EvaluationOptions, spec: Spec | None = None) -> Iterator[VectorEnv]:
+    """Make the environments, without the wrappers that are folded into the artifact."""
+    folding = next((policy.folding for policy in spec.policies.values()), None) if spec else None
+    folded = (list(folding.wrappers), folding.after) if folding else ([], None)
+    arguments = options.env, dict(options.env_config or {}), int(options.seed), int(options.max_steps), folded
     if options.python is not None:
         python = find_python(options.python)
         name = f"The environment's process under {python}, which must be Python 3.7 or later with NumPy,"
@@ -148,7 +151,7 @@ class Job:
 
 def play(job: Job, groups: Iterable[range]) -> Generator[Score]:
     """Yield each episode's score, as it ends."""
-    with open_vector_env(job.options) as vector_env:
+    with open_vector_env(job.options, job.spec) as vector_env:
         player = _Player(job, vector_env)
         for group in groups:
             yield from player.play(group)

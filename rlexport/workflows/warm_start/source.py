@@ -119,6 +119,8 @@ def read_source(artifact: StrPath, policy: str | None) -> SourcePolicy:
 def _require_supported(spec: PolicySpec, provenance: Source) -> None:
     if provenance.algorithm not in FAMILIES:
         raise unsupported(f"the algorithm {brief(provenance.algorithm)}")
+    if spec.folding or spec.traced or spec.after:
+        raise unsupported("the user's own wrappers or connectors")
     if spec.stateful:
         raise unsupported(
             f"memory of earlier steps ({listing(item.name for item in spec.state) or 'reward'})"

@@ -100,7 +100,7 @@ class Evaluator:
         fitting = [
             name
             for name, item in policies.items()
-            if item.env_wrappers or not (spaces and policy_mismatches(spaces, item))
+            if item.env_wrappers or item.folding or not (spaces and policy_mismatches(spaces, item))
         ]
         # Where none fits, evaluating says why.
         return {

@@ -3,7 +3,9 @@
 import difflib
 import warnings
 from collections.abc import Iterable
+from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,6 +14,7 @@ from rlexport.exporter.frontends.environments import shown_env
 from rlexport.exporter.frontends.given_spaces import read_spaces
 from rlexport.exporter.frontends.registry import Inspection
 from rlexport.exporter.frontends.rllib.algorithms import known_name
+from rlexport.exporter.frontends.rllib.checkpoint.configs import overridden
 from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 from rlexport.exporter.frontends.rllib.context import Context
@@ -32,7 +35,30 @@ def detect(source: object) -> bool:
 
 
 def load(source: Path, options: ConvertOptions) -> ArtifactIR:
-    return checkpoint_ir(read_chosen(source, options), options)
+    checkpoint = read_chosen(source, options)
+    if options.wrappers is None:
+        return checkpoint_ir(checkpoint, options)
+    from rlexport.exporter.tracing.wrappers import with_wrappers
+
+    return with_wrappers(partial(checkpoint_ir, checkpoint), options, _env_config(checkpoint, options))
+
+
+def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, Any]:
+    """Return the plain values of the run's env_config, with --set over them."""
+    recorded = next((stored.config.get("env_config") for stored in checkpoint.policies.values()), None)
+    given = {
+        key.partition(".")[2]: value
+        for key, value in options.settings.items()
+        if key.startswith("env_config.")
+    }
+    config = {**(recorded if isinstance(recorded, dict) else {})}
+    for key, value in given.items():
+        config = overridden(
+            config, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value)
+        )
+    from rlexport.exporter.frontends.rllib.custom_model import _plain
+
+    return _plain(config, "env_config")  # type: ignore[no-any-return]
 
 
 def read_chosen(source: Path, options: ConvertOptions) -> Checkpoint:
@@ -126,7 +152,8 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
     if not converted:
         raise Error("no-weights", "The checkpoint holds no policy.")
     _check_settings(options, converted)
-    if (options.code or options.python) and not any(map(is_traced, converted)):
+    has_code = any(map(is_traced, converted)) or any(policy.traced for policy in entries.values())
+    if (options.code or (options.python and options.wrappers is None)) and not has_code:
         warnings.warn("--code and --python have no effect: these policies are RLlib's own.", stacklevel=2)
     source = Source(
         checkpoint=checkpoint.path.resolve().name,
@@ -168,6 +195,8 @@ def _check_settings(options: ConvertOptions, contexts: list[Context]) -> None:
     A misspelling would otherwise leave the default in force, in silence.
     """
     asked = {"ray_version", "trial_config"}.union(*(context.settings.asked for context in contexts))
+    if options.wrappers is not None:
+        asked |= {key for key in options.settings if key.startswith("env_config.")}
     for key in options.settings.keys() - asked:
         if key not in DEFAULTS and not any(context.settings.is_recorded(key) for context in contexts):
             meant = [name for name in sorted(asked) if name.endswith(f".{key}") or _is_misspelling(key, name)]

@@ -28,12 +28,17 @@ def is_env(thing: Any) -> bool:
     return hasattr(thing, "step") and hasattr(thing, "reset") and not inspect.isclass(thing)
 
 
-def make_env(source: Any, config: dict[str, Any], copy: int) -> Any:
+def make_env(source: Any, config: dict[str, Any], copy: int, *, config_is_optional: bool = False) -> Any:
+    """Return a live environment. With `config_is_optional`, a callable gets only the keywords that it takes."""
     if is_env(source):
         return source
     if isinstance(source, str):
         source = _resolve(source)
-    env = _from_id(source, config) if isinstance(source, str) else _call(source, config, copy)
+    env = (
+        _from_id(source, config)
+        if isinstance(source, str)
+        else _call(source, config, copy, config_is_optional)
+    )
     if not is_env(env):
         raise Refusal("bad-argument", f"The callable gave a {type(env).__name__}, which is no environment.")
     if hasattr(env, "agent_iter"):
@@ -81,21 +86,24 @@ def _import(where: str) -> Any:
     return module
 
 
-def _call(creator: Any, config: dict[str, Any], copy: int) -> Any:
+def _call(creator: Any, config: dict[str, Any], copy: int, config_is_optional: bool) -> Any:
     """Call what makes the environment.
 
     RLlib's creators take the config whole. Gymnasium's and PettingZoo's take keywords.
     """
     try:
-        first = next(iter(inspect.signature(creator).parameters.values()), None)
+        parameters = dict(inspect.signature(creator).parameters)
     except ValueError:  # A class written in C.
-        first = None
+        parameters = {}
+    first = next(iter(parameters.values()), None)
     if first and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
         required = first.default is first.empty and first.name not in config
         if required or first.name in _CONFIG_NAMES:
             context = EnvContext(config)
             context.vector_index = copy
             return creator(context)
+    if config_is_optional and not any(item.kind is item.VAR_KEYWORD for item in parameters.values()):
+        config = {key: value for key, value in config.items() if key in parameters}
     return creator(**config)
 
 

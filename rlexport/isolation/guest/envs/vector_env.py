@@ -16,10 +16,20 @@ from ..spaces import from_gym
 from .adapters import SINGLE_AGENT, MultiAgentAdapter, SingleAgentAdapter, has_agents
 from .atari import AtariAdapter, emulator
 from .making import is_env, make_env
+from .wrapping import running_statistics, without_wrappers
 
 
 class VectorEnv:
-    def __init__(self, source: Any, config: dict[str, Any], seed: int, max_steps: int) -> None:
+    def __init__(
+        self,
+        source: Any,
+        config: dict[str, Any],
+        seed: int,
+        max_steps: int,
+        folded: tuple[list[str], str | None],
+    ) -> None:
+        """`folded` are the wrappers that the artifact holds, which are taken off, and the one that it begins after."""
+        self._folded = folded
         self._source, self._config, self._seed, self._max_steps = source, config, seed, max_steps
         self._envs: list[Any] = []
         self._adapters: list[SingleAgentAdapter] = []
@@ -83,7 +93,7 @@ class VectorEnv:
     def _grow(self, count: int) -> None:
         while len(self._envs) < count:
             _seed_globals(self._seed + len(self._envs))
-            env = checked_env(self._source, self._config, len(self._envs))
+            env = without_wrappers(checked_env(self._source, self._config, len(self._envs)), *self._folded)
             if not self._envs:
                 _warn_of_learning_wrappers(env)
             if any(env is other for other in self._envs):
@@ -93,10 +103,10 @@ class VectorEnv:
             self._envs.append(env)
 
 
-def checked_env(source: Any, config: dict[str, Any], copy: int) -> Any:
+def checked_env(source: Any, config: dict[str, Any], copy: int, *, config_is_optional: bool = False) -> Any:
     """Make an environment. Whatever the user's code raises becomes a refusal with its traceback."""
     try:
-        return make_env(source, config, copy)
+        return make_env(source, config, copy, config_is_optional=config_is_optional)
     except Refusal:
         raise
     except (Exception, SystemExit) as error:
@@ -109,7 +119,7 @@ def _warn_of_learning_wrappers(env: Any) -> None:
     while env is not None and id(env) not in seen:
         seen.add(id(env))
         fields = getattr(env, "__dict__", {})
-        if any(map(_is_running_statistics, fields.values())) and fields.get("_update_running_mean", True):
+        if running_statistics(env) and fields.get("_update_running_mean", True):
             logging.getLogger("rlexport").warning(
                 "The wrapper %s is still learning its running statistics. Those from training are in no "
                 "checkpoint, so the policy's inputs and the returns are not what they were. Put the saved "
@@ -117,11 +127,6 @@ def _warn_of_learning_wrappers(env: Any) -> None:
                 type(env).__name__,
             )
         env = fields.get("env", fields.get("par_env"))
-
-
-def _is_running_statistics(value: Any) -> bool:
-    """Return whether it has the fields of the RunningMeanStd that Gym, Gymnasium and most copies of it share."""
-    return {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()
 
 
 def _seed_globals(seed: int) -> None:

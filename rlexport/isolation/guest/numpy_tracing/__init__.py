@@ -1,0 +1,1 @@
+"""Tracing the NumPy code around a network: connectors, preprocessors and wrappers."""

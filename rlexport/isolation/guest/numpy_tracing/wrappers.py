@@ -1,0 +1,597 @@
+"""Tracing an environment's wrappers, from the outside in, and recording their live answers."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+import textwrap
+import warnings
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Callable, Iterator
+from unittest import mock
+
+import numpy as np
+
+from ..envs.adapters import has_agents, reset
+from ..envs.making import is_env
+from ..envs.vector_env import checked_env
+from ..envs.wrapping import is_gyms, running_statistics, wrappers_of
+from ..errors import Refusal
+from ..spaces import from_gym
+from ..tracing import nests
+from .arrays import ARRAY, as_traced, where
+from .functions import convert
+from .graph import Escape, escape
+from .program import Program, RecordedCall
+from .rebinding import RANDOM, SIMULATOR, Forbidden
+from .tracer import Tracer, as_result, by_space, joined
+
+_WATCHERS = {
+    "AutoResetWrapper", "Autoreset", "HumanRendering", "Monitor", "OrderEnforcing", "PassiveEnvChecker",
+    "RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "TimeLimit", "Wrapper",
+}  # fmt: skip
+_METHODS = {"step", "reset", "observation", "action", "reward"}
+_DESCRIPTIONS = ("observation_space", "action_space", "spec", "metadata", "render_mode", "reward_range")
+_FRESH_COUNT = 20  # Making an environment may reset and step it a few times.
+_EPISODE_STEPS = 32
+
+
+@dataclass
+class WrapperRequest:
+    env: Any
+    config: dict[str, Any]  # The checkpoint's env_config.
+    after: str | None
+
+
+@dataclass
+class TracedWrappers:
+    """The program's inputs are the bare environment's `obs` and `reward`, and the policy's `action`.
+
+    Its outputs have the same names. A pair of spaces is the observation's and the action's.
+    """
+
+    outer_spaces: list[dict[str, Any]]
+    bare_spaces: list[dict[str, Any]] = field(default_factory=list)
+    folded: list[str] = field(default_factory=list)  # Outermost first.
+    after: str | None = None  # The wrapper at which folding stopped.
+    why_after: str | None = None  # Unless the user named it.
+    reward_refusal: str | None = None  # Why there is no `reward`. That matters only to a policy that sees it.
+    program: Program | None = None
+
+
+def main(request: WrapperRequest, draw: Callable[[Any], Any]) -> TracedWrappers:
+    """`draw` gives a list of samples for each of some spaces."""
+    env = checked_env(request.env, request.config, 0, config_is_optional=True)
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"), ExitStack() as stack:
+            warnings.simplefilter("ignore")
+            if has_agents(env):
+                raise Refusal(
+                    "unsupported",
+                    "--wrappers folds in a single-agent environment's wrappers, and this one has several agents. "
+                    "Name the environment of one agent, or apply the wrappers yourself.",
+                )
+            for wrapper in wrappers_of(env):
+                for statistics in running_statistics(wrapper):
+                    stack.enter_context(mock.patch.object(statistics, "update", lambda *_: None, create=True))
+            return _Folding(env, request.after).run(draw)
+    finally:
+        if not is_env(request.env):
+            with suppress(Exception):
+                env.close()
+
+
+class _Folding:
+    def __init__(self, env: Any, after: str | None) -> None:
+        self._env, self._tracer = env, Tracer()
+        self._result = TracedWrappers(_spaces(env))
+        self._chain = wrappers_of(env)
+        names = [type(wrapper).__name__ for wrapper in self._chain]
+        if after in names:
+            self._result.after, self._chain = after, self._chain[: names.index(after)]
+        self._simulators = _simulators_objects(getattr(env, "unwrapped", env))
+        self._passing: list[
+            Any
+        ] = []  # They hand observations and actions on as they are, and are not traced.
+
+    def run(self, draw: Callable[[Any], Any]) -> TracedWrappers:
+        result, tracer = self._result, self._tracer
+        draw(result.outer_spaces)  # This refuses a space that is not supported.
+        action = self._actions()
+        active = [wrapper for wrapper in self._chain if _row(wrapper) not in _WATCHERS]
+        bare = active[-1].env if active else self._env
+        result.bare_spaces = _spaces(bare)
+        if not active:
+            return result
+        samples = draw([result.bare_spaces[0], result.outer_spaces[1]])
+        observation = tracer.input(("obs",), result.bare_spaces[0])
+        with suppress(Exception):  # A stand-in for the simulator may have nothing but spaces.
+            observation = _in_order_of(observation, reset(bare, 0))
+        reward = tracer.number(("reward",), float)
+        for wrapper in reversed(active):
+            with _named_refusals(wrapper):
+                observation, reward = self._observe(wrapper, observation, reward)
+        outputs = {"obs": observation, "action": action}
+        if result.reward_refusal is None:
+            outputs["reward"] = where(tracer.steps() > 0, reward, 0.0)
+        elif ("reward",) in tracer.inputs_of(observation):
+            raise Refusal("unsupported", result.reward_refusal)
+        result.folded = [type(wrapper).__name__ for wrapper in active]
+        result.program = tracer.program(outputs)
+        traced = [wrapper for wrapper in active if not any(wrapper is other for other in self._passing)]
+        result.program.episodes = [
+            *_play(traced, bare, _Script(samples[0]), samples[1], len(samples[0])),
+            *_play(active, bare, bare, samples[1], 2 * _EPISODE_STEPS),
+        ]
+        return result
+
+    def _actions(self) -> Any:
+        """Trace the action inwards, and cut the chain at the first wrapper that is part of the environment."""
+        action = self._tracer.input(("action",), self._result.outer_spaces[1])
+        for at, wrapper in enumerate(self._chain):
+            with _named_refusals(wrapper):
+                try:
+                    action = self._act(wrapper, action)
+                except Escape:
+                    reason = _own_dynamics(wrapper)
+                    if reason is None and not _passes_on(wrapper, 0):
+                        raise
+                    if reason is not None:
+                        self._result.after, self._result.why_after = type(wrapper).__name__, reason
+                        del self._chain[at:]
+                        break
+                    self._passing.append(wrapper)
+        return action
+
+    def _act(self, wrapper: Any, action: Any) -> Any:
+        kind, space = _row(wrapper) or _kind(wrapper), wrapper.env.action_space
+        if kind in (*_WATCHERS, *_ROWS, "ObservationWrapper", "RewardWrapper"):
+            return action
+        if kind == "ActionWrapper":
+            return self._trace(wrapper, lambda _, given: as_result(wrapper.action(given), space), action)
+
+        def step(inner: _Inner, *given: Any) -> Any:
+            inner.reset_through(wrapper, given[1])
+            inner.step_through(wrapper, *given)
+            return as_result(inner.actions[0], space)
+
+        seen = self._tracer.input(("unknown",), from_gym(wrapper.env.observation_space))
+        sent = self._trace(wrapper, step, action, seen, self._tracer.number(("unknown", "reward"), float))
+        if any(path[0] == "unknown" for path in self._tracer.inputs_of(sent)):
+            raise Escape(f"{_method_place(wrapper.step)} makes the action depend on the observation")
+        return sent
+
+    def _observe(self, wrapper: Any, observation: Any, reward: Any) -> tuple[Any, Any]:
+        kind, space = _row(wrapper) or _kind(wrapper), wrapper.observation_space
+        if kind in ("RewardWrapper", "NormalizeReward"):
+            return observation, self._reward(wrapper, kind, reward)
+        if any(wrapper is other for other in self._passing):
+            if not _passes_on(wrapper, 1):
+                self._refuse_reward(
+                    wrapper, f"{_method_place(wrapper.step)} changes it in a way that is not traced"
+                )
+            return observation, reward
+        _require_trained(wrapper)
+        if kind in _ROWS:
+            return _ROWS[kind](self, wrapper, observation), reward
+        if kind == "ActionWrapper":
+            return observation, reward
+        if kind == "ObservationWrapper":
+            return self.observed(wrapper, observation), reward
+
+        def step(inner: _Inner, *given: Any) -> Any:
+            seen, earned = inner.step_through(wrapper, *given)
+            return as_result(seen, space), as_result(convert(float, earned), None)
+
+        tracer = self._tracer
+        first = self._trace(
+            wrapper, lambda inner, given: as_result(inner.reset_through(wrapper, given), space), observation
+        )
+        action = tracer.input(("unknown",), from_gym(wrapper.action_space))
+        later, reward = self._trace(wrapper, step, action, observation, reward)
+        if any(path[0] == "unknown" for path in tracer.inputs_of(later)):
+            raise Escape(f"{_method_place(wrapper.step)} makes the observation depend on the action")
+        if any(path[0] == "unknown" for path in tracer.inputs_of(reward)):
+            self._refuse_reward(wrapper, f"{_method_place(wrapper.step)} makes it depend on the action")
+        return joined(tracer.steps() == 0, first, later), reward
+
+    def observed(self, wrapper: Any, observation: Any) -> Any:
+        space = wrapper.observation_space
+        return self._trace(
+            wrapper, lambda _, given: as_result(wrapper.observation(given), space), observation
+        )
+
+    def _reward(self, wrapper: Any, kind: str, reward: Any) -> Any:
+        try:
+            _require_trained(wrapper)
+            if kind == "NormalizeReward":
+                return reward / float(np.sqrt(np.ravel(wrapper.return_rms.var)[0] + wrapper.epsilon))
+            return self._trace(
+                wrapper, lambda _, given: as_result(convert(float, wrapper.reward(given)), None), reward
+            )
+        except (Escape, Refusal) as error:
+            self._refuse_reward(wrapper, str(error))
+            self._passing.append(wrapper)
+            return reward
+
+    def _refuse_reward(self, wrapper: Any, why: str) -> None:
+        name = type(wrapper).__name__
+        self._result.reward_refusal = (
+            f"The policy sees the reward, and the wrapper {name} can't be folded in: {why.rstrip('.')}. "
+            f"{_way_out(name)}"
+        )
+
+    def _trace(self, wrapper: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+        inner = _Inner(wrapper.env, _returns_info(wrapper), _Info())
+
+        def guard(value: Any) -> Any:
+            if value is inner:
+                return inner
+            if any(kind.__name__ == "Env" for kind in type(value).__mro__):
+                return _forbidden_env(value)
+            return Forbidden(SIMULATOR) if id(value) in self._simulators else None
+
+        with _relinked([wrapper], inner):
+            return self._tracer.run(partial(function, inner), *arguments, owners=[wrapper], guard=guard)
+
+    # Gymnasium's wrappers that remember earlier steps.
+
+    def stacked(self, wrapper: Any, observation: Any) -> Any:
+        count = getattr(wrapper, "stack_size", None) or wrapper.num_stack
+        repeats_first = getattr(wrapper, "padding_type", "reset") == "reset"
+        buffers = nests.flatten(getattr(wrapper, "stacked_obs", observation))
+        padding = (
+            {}
+            if repeats_first
+            else nests.flatten(by_space(np.array, wrapper.padding_value, wrapper.env.observation_space))
+        )
+        frames = {}
+        for path, leaf in nests.flatten(observation).items():
+            now = as_traced(leaf, buffers[path].dtype)[None]
+            frames[path] = self._queue(wrapper, path, now, count - 1, padding.get(path))
+        return nests.fill(observation, frames)
+
+    def delayed(self, wrapper: Any, observation: Any) -> Any:
+        zeros = sys.modules["gymnasium.wrappers.utils"].create_zero_array(wrapper.observation_space)
+        padding = nests.flatten(by_space(np.array, zeros, wrapper.observation_space))
+        return nests.fill(
+            observation,
+            {
+                path: self._queue(wrapper, path, as_traced(leaf)[None], wrapper.delay, padding[path])[0]
+                for path, leaf in nests.flatten(observation).items()
+            },
+        )
+
+    def timed(self, wrapper: Any, observation: Any) -> Any:
+        with mock.patch.object(wrapper, "t" if "t" in vars(wrapper) else "timesteps", self._tracer.steps()):
+            return self.observed(wrapper, observation)
+
+    def _queue(self, wrapper: Any, path: Any, now: Any, count: int, padding: Any) -> Any:
+        """Return `count` earlier values and this one. Before the start they are the padding, or else the first."""
+        if not count:
+            return now
+        name = (f"frames_{[id(item) for item in self._chain].index(id(wrapper))}", *path)
+        initial = np.full((count, *now.shape[1:]), 0 if padding is None else padding, now.dtype)
+        earlier = self._tracer.state(name, initial)
+        if padding is None:
+            earlier = where(self._tracer.steps() > 0, earlier, now)
+        every = np.concatenate([earlier, now])
+        self._tracer.keep(name, every[1:].copy())
+        return every.as_form(ARRAY)
+
+
+_ROWS: dict[str, Callable[..., Any]] = {
+    "DelayObservation": _Folding.delayed,
+    "FrameStack": _Folding.stacked,
+    "FrameStackObservation": _Folding.stacked,
+    "NormalizeReward": lambda _, __, observation: observation,
+    "TimeAwareObservation": _Folding.timed,
+}
+
+
+def _row(wrapper: Any) -> str | None:
+    """Return the name of the watcher or of the row of `_ROWS` that a wrapper is, with no method replaced."""
+    for kind in type(wrapper).__mro__:
+        if is_gyms(kind):
+            return kind.__name__ if kind.__name__ in (*_WATCHERS, *_ROWS) else None
+        if _METHODS & vars(kind).keys():
+            break
+    return None
+
+
+def _kind(wrapper: Any) -> str:
+    """Return ObservationWrapper, ActionWrapper or RewardWrapper if its `step` and `reset` are that class's."""
+    step, first = (
+        next(kind for kind in type(wrapper).__mro__ if name in vars(kind)) for name in ("step", "reset")
+    )
+    return step.__name__ if is_gyms(step) and (first is step or first.__name__ == "Wrapper") else "any"
+
+
+def _spaces(env: Any) -> list[dict[str, Any]]:
+    return [from_gym(getattr(env, name, None)) for name in ("observation_space", "action_space")]
+
+
+def _in_order_of(traced: Any, example: Any) -> Any:
+    """Return a nest with its keys in the order in which the environment gives them."""
+    if isinstance(traced, dict):
+        keys = [key for key in example if key in traced]
+        return {key: _in_order_of(traced[key], example[key]) for key in (*keys, *traced.keys() - set(keys))}
+    return tuple(map(_in_order_of, traced, example)) if isinstance(traced, tuple) else traced
+
+
+def _require_trained(wrapper: Any) -> None:
+    for statistics in running_statistics(wrapper):
+        is_untouched = not np.any(statistics.mean) and np.all(np.equal(statistics.var, 1))
+        if is_untouched or 1 <= statistics.count < _FRESH_COUNT:
+            raise Refusal(
+                "needs-settings",
+                f"The statistics of the wrapper {type(wrapper).__name__} are fresh, and those from training are in "
+                "no checkpoint. Save them in training and put them back where the environment is made: "
+                'see "Running statistics" in docs/your-code.md.',
+            )
+
+
+@contextmanager
+def _named_refusals(wrapper: Any) -> Iterator[None]:
+    try:
+        yield
+    except Escape as error:
+        name = type(wrapper).__name__
+        raise Refusal(
+            "unsupported", f"The wrapper {name} can't be traced: {error}.\n{_way_out(name)}"
+        ) from None
+
+
+def _way_out(name: str) -> str:
+    return f"To apply it and those inside it yourself, and fold in the rest, add --after {name}"
+
+
+def _method_place(method: Any) -> str:
+    code = inspect.unwrap(method).__code__
+    return f"{code.co_filename}, line {code.co_firstlineno},"
+
+
+def _own_dynamics(wrapper: Any) -> str | None:
+    """Return how a wrapper is a part of the environment's dynamics, or None if it is not."""
+    if type(wrapper).__name__.startswith("StickyAction"):
+        return "repeats actions at random"
+    inner = _Inner(wrapper.env, _returns_info(wrapper), {})
+    with suppress(Exception, Escape), _relinked([wrapper], inner):
+        inner.step_through(
+            wrapper, wrapper.action_space.sample(), wrapper.env.observation_space.sample(), 0.0
+        )
+    resets = [vars(kind)["reset"] for kind in type(wrapper).__mro__ if "reset" in vars(kind)]
+    steps_to_reset = any(
+        "step" in getattr(getattr(item, "__code__", None), "co_names", ()) for item in resets
+    )
+    return "steps the environment by itself" if len(inner.actions) > 1 or steps_to_reset else None
+
+
+def _passes_on(wrapper: Any, position: int) -> bool:
+    """Return whether the source of a wrapper shows that it leaves the action and one result of `step` alone.
+
+    `position` is 0 for the observation and 1 for the reward. A wrapper that logs, or shapes the reward from the
+    simulator, can't be traced, and need not be.
+    """
+    kinds = [kind for kind in type(wrapper).__mro__ if kind.__name__ != "Env" or not is_gyms(kind)]
+    for kind in kinds:
+        for name in {"step", "reset"} & vars(kind).keys() if position == 0 else {"step"} & vars(kind).keys():
+            if is_gyms(kind) and kind.__name__ in _WATCHERS:
+                continue
+            if is_gyms(kind) and kind.__name__ == "RewardWrapper" and position == 0:
+                continue
+            try:
+                tree = ast.parse(textwrap.dedent(inspect.getsource(vars(kind)[name])))
+            except (OSError, TypeError, SyntaxError):
+                return False
+            if not _hands_on(tree.body[0], name, position):
+                return False
+    return True
+
+
+def _hands_on(function: Any, name: str, position: int) -> bool:
+    """Return whether a `step` or `reset` calls the inner one once, and returns that result at this position."""
+    nodes = list(ast.walk(function))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == name]
+    loops = [inner for node in nodes if isinstance(node, (ast.For, ast.While)) for inner in ast.walk(node)]
+    if len(calls) != 1 or calls[0] in loops or function.decorator_list:
+        return False
+    written = [
+        _root_name(node) for node in nodes if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
+    ]
+    action = [item.arg for item in function.args.args[1:2]]
+    if name == "step" and (
+        [getattr(item, "id", None) for item in calls[0].args] != action or action[0] in written
+    ):
+        return False
+    targets = [node.targets[0] for node in nodes if isinstance(node, ast.Assign) and node.value is calls[0]]
+
+    def is_result(value: Any) -> bool:
+        target = targets[0] if targets else None
+        if isinstance(value, ast.Tuple) and isinstance(target, ast.Tuple):
+            value, target = value.elts[position], target.elts[position]
+        names = [item.id for item in (value, target) if isinstance(item, ast.Name)]
+        return value is calls[0] or (
+            len(names) == 2 and names[0] == names[1] and written.count(names[0]) == 1
+        )
+
+    return all(is_result(node.value) for node in nodes if isinstance(node, ast.Return))
+
+
+def _root_name(node: Any) -> str | None:
+    while isinstance(node, (ast.Subscript, ast.Attribute, ast.Starred)):
+        node = node.value
+    return getattr(node, "id", None)
+
+
+def _simulators_objects(env: Any) -> set[int]:
+    """Return the ids of the arrays, containers and objects that the simulator holds, but for its config."""
+    found, level = set(), [env]
+    for _ in range(3):
+        entries = [
+            pair
+            for holder in level
+            for pair in (holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})).items()
+        ]
+        level = [
+            value
+            for name, value in entries
+            if not any(
+                word in str(name).lower()
+                for word in ("conf", "cfg", "kwargs", "space", "spec", "meta", "random")
+            )
+            and (isinstance(value, (np.ndarray, list, dict)) or hasattr(value, "__dict__"))
+            and not (callable(value) or inspect.ismodule(value))
+        ]
+        found.update(map(id, level))
+    return found
+
+
+def _forbidden_env(env: Any) -> Forbidden:
+    described = {name: getattr(env, name, None) for name in _DESCRIPTIONS}
+    bare = getattr(env, "unwrapped", env)
+    inner = {} if bare is env else {"unwrapped": _forbidden_env(bare)}
+    return Forbidden(SIMULATOR, np_random=Forbidden(RANDOM), **described, **inner)
+
+
+def _returns_info(wrapper: Any) -> bool:
+    """Return whether `reset` gives a pair and `step` five values, as from Gym 0.26 on."""
+    package = next(kind.__module__ for kind in type(wrapper).__mro__ if is_gyms(kind)).partition(".")[0]
+    return package == "gymnasium" or int(sys.modules["gym"].__version__.split(".")[1]) >= 26
+
+
+@contextmanager
+def _relinked(wrappers: list[Any], inner: Any) -> Iterator[Any]:
+    """Link these wrappers, outermost first, around `inner`. Afterwards their attributes are as they were."""
+    saved = [dict(vars(wrapper)) for wrapper in wrappers]
+    try:
+        for wrapper in reversed(wrappers):
+            wrapper.env, inner = inner, wrapper
+        yield inner
+    finally:
+        for wrapper, attributes in zip(wrappers, saved):
+            vars(wrapper).clear()
+            vars(wrapper).update(attributes)
+
+
+class _Info(Forbidden):
+    """An `info` that may be written to and handed on."""
+
+    __class__ = dict  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        super().__init__("reads `info`", update=lambda *_, **__: None)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+class _Inner:
+    """Stands in for the environment inside a wrapper, for one `reset` or `step` that does not end the episode."""
+
+    def __init__(self, env: Any, returns_info: bool, info: Any) -> None:
+        self._forbidden, self._returns_info, self._info = _forbidden_env(env), returns_info, info
+        self.actions: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return self._forbidden if name == "unwrapped" else getattr(self._forbidden, name)
+
+    def reset_through(self, wrapper: Any, observation: Any) -> Any:
+        self._observation, self._reward = nests.apply(lambda leaf: leaf.copy(), observation), None
+        result = wrapper.reset()
+        return result[0] if self._returns_info else result
+
+    def step_through(self, wrapper: Any, action: Any, observation: Any, reward: Any) -> Any:
+        self._observation, self._reward, self.actions = observation, reward, []
+        result = wrapper.step(action)
+        if len(self.actions) != 1:
+            escape("does not step the environment once")
+        return result[:2]
+
+    def reset(self, **_: Any) -> Any:
+        return (self._observation, self._info) if self._returns_info else self._observation
+
+    def step(self, action: Any) -> Any:
+        self.actions.append(action)
+        if self._reward is None or len(self.actions) > 1:
+            escape("steps the environment by itself")
+        endings = (False, False) if self._returns_info else (False,)
+        return (self._observation, self._reward, *endings, self._info)
+
+
+class _Script:
+    """An environment that gives drawn observations and rewards in turn."""
+
+    def __init__(self, observations: list[Any]) -> None:
+        self._observations, self._random = iter(observations), np.random.RandomState(0)
+
+    def reset(self, seed: Any = None) -> Any:
+        return next(self._observations), {}
+
+    def step(self, action: Any) -> Any:
+        return next(self._observations), float(np.float32(self._random.normal(0, 3))), False, {}
+
+
+class _Tap:
+    """Lies between the wrappers and their environment, and notes what passes."""
+
+    def __init__(self, source: Any, bare: Any, returns_info: bool) -> None:
+        self._source, self._bare, self._returns_info = source, bare, returns_info
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bare, name)
+
+    def reset(self, **_: Any) -> Any:
+        observation, info = self._source.reset(), {}
+        if self._returns_info or isinstance(self._source, _Script):
+            observation, info = observation
+        self.seen = {
+            "obs": by_space(np.array, observation, self._bare.observation_space),
+            "reward": np.array(0.0),
+        }
+        return (observation, info) if self._returns_info else observation
+
+    def step(self, action: Any) -> Any:
+        self.action = by_space(np.array, action, self._bare.action_space)
+        observation, reward, *endings, info = self._source.step(action)
+        self.seen = {
+            "obs": by_space(np.array, observation, self._bare.observation_space),
+            "reward": np.array(reward),
+        }
+        return (observation, reward, *[*endings, False][: 2 if self._returns_info else 1], info)
+
+
+def _play(
+    wrappers: list[Any], bare: Any, source: Any, actions: list[Any], steps: int
+) -> list[list[RecordedCall]]:
+    """Record the live wrappers around a source of observations. An exception ends an episode."""
+    if not wrappers:
+        return []
+    returns_info, episodes = _returns_info(wrappers[0]), []
+    tap, outer = _Tap(source, bare, returns_info), wrappers[0]
+    remaining = iter((actions * steps)[:steps])
+    with _relinked(wrappers, tap):
+        for action in remaining:
+            calls: list[RecordedCall] = []
+            with suppress(Exception):
+                observation, reward, endings = outer.reset(), 0.0, []
+                observation = observation[0] if returns_info else observation
+                while len(calls) < _EPISODE_STEPS and not any(endings):
+                    inputs = {**tap.seen, "action": by_space(np.array, action, outer.action_space)}
+                    outputs = {
+                        "obs": by_space(np.array, observation, outer.observation_space),
+                        "reward": np.array(reward),
+                    }
+                    calls.append(RecordedCall(nests.flatten(inputs), nests.flatten(outputs)))
+                    observation, reward, *endings, _ = outer.step(nests.apply(_copied, action))
+                    calls[-1].outputs.update(nests.flatten({"action": tap.action}))
+                    action = next(remaining)
+            episodes.append(calls)
+    return [calls for calls in episodes if calls]
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else np.int64(leaf)
