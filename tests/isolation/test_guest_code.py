@@ -74,7 +74,7 @@ import sys
 from .tracing.messages import ExportedGraph
 from .tracing.traceable import TraceableModel
 from .tracing.trace import trace
-from .importing import import_code
+from .project import open_code
 
 
 class Model:
@@ -92,7 +92,7 @@ class Model:
 
 
 def main(request):
-    module, _ = import_code(request.code)
+    (module,) = open_code(request.code).modules
     return sys.version_info[:2], trace(lambda seed: Model(request, module), request)
 """
 
@@ -165,7 +165,7 @@ def test_it_runs_a_script_of_the_tracer(guest, tmp_path, monkeypatch):
     (tmp_path / "net.py").write_text("def step(inputs):\n    return {'dist_inputs': 2 * inputs['obs']}\n")
     observations = np.arange(10, dtype="f").reshape(5, 2)
     samples = {"obs": observations, "reward": np.zeros(5, "f")}
-    request = TraceRequest("torch", {}, {}, 2, {}, str(tmp_path / "net.py"), samples=samples)
+    request = TraceRequest("torch", {}, {}, 2, {}, [str(tmp_path / "net.py")], samples=samples)
     version, traced = launcher.call_guest(".one_shot:main", request, python=guest, purpose="The test")
     assert (version, traced.graph.onnx) == ((3, 7), b"graph")
     for (step,) in traced.episodes:

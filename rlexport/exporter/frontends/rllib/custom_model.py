@@ -197,6 +197,8 @@ def _take_notes(context: Context, result: TraceResult) -> None:
             "Nothing records the model's config, so the code got RLlib's defaults for all that --set does not give.",
             "--set model.custom_model=NAME",
         )
+    for message in result.assumptions:
+        notes.assume(message, "--python PATH")
     traced_under = result.ray_version
     trained = str(context.options.settings.get("ray_version") or trained or "")
     if traced_under and trained and parse_version(traced_under)[:2] != parse_version(trained)[:2]:

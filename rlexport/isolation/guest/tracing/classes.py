@@ -1,51 +1,74 @@
-"""Finding the user's class that a checkpoint names."""
+"""Letting the weights choose, where several of the user's classes may be the one that was trained."""
 
 from __future__ import annotations
 
-import inspect
-from types import ModuleType
-from typing import Any
+from typing import Any, Callable
 
 from ..errors import Refusal
-from ..importing import defined_in
-from .messages import TraceRequest
+from ..project import Ambiguous, Code, Unavailable
 
 
-def descends_from(item: Any, *bases: str) -> bool:
-    """Return whether a class has a base of one of these names, so that nothing need be imported to ask."""
-    return inspect.isclass(item) and any(base.__name__ in bases for base in item.__mro__)
+def open_fitting(code: Code, open_model: Callable[[], Any]) -> Any:
+    """Return what `open_model` does, with `code.chosen` set to the only classes that the weights fit."""
+    try:
+        return open_model()
+    except Ambiguous as ambiguous:
+        question = ambiguous
+    unknown = list(question.failures)
+    errors: list[tuple[type, BaseException]] = []
+    fitting = _fitting(code, open_model, question, errors, unknown)
+    if len(fitting) > 1:
+        key = next(
+            key for key in fitting[0] if any(other.get(key) is not fitting[0][key] for other in fitting)
+        )
+        classes = list(dict.fromkeys(choice[key] for choice in fitting if key in choice))
+        raise Refusal("needs-code", code.choice(classes, "and the weights fit each of them"))
+    if not fitting:
+        if unknown:
+            raise unknown[0]
+        reasons = "".join(f"\n  {item.__name__}: {_summary(error)}" for item, error in errors[:12])
+        message = code.choice(question.classes, "and none of them takes the weights")
+        raise Refusal("mismatch", f"{message}\nWhat goes wrong:{reasons}")
+    code.chosen = fitting[0]
+    if unknown:
+        reasons = "; ".join(dict.fromkeys(f"{item.place}: {item.reason}" for item in unknown))
+        code.doubts.append(
+            f"The weights fit {code.chosen[question.key].__name__}, which is assumed to be the class that was "
+            f"trained. Other candidates could not be tried ({reasons})."
+        )
+    return open_model()
 
 
-def find_class(request: TraceRequest, module: ModuleType, base: str, recorded: str | None) -> Any:
-    """Return the user's subclass of `base` that the checkpoint calls `recorded`.
+def _fitting(
+    code: Code,
+    open_model: Callable[[], Any],
+    question: Ambiguous,
+    errors: list[tuple[type, BaseException]],
+    unknown: list[Unavailable],
+) -> list[dict[tuple[str, str], type]]:
+    """Return each set of choices with which the model opens, and add to `errors` and `unknown` for the others."""
+    fitting, before = [], code.chosen
+    for candidate in question.classes:
+        code.chosen = {**before, question.key: candidate}
+        try:
+            open_model()
+            fitting.append(code.chosen)
+        except Ambiguous as further:
+            unknown += further.failures
+            fitting += _fitting(code, open_model, further, errors, unknown)
+        except Unavailable as failure:
+            unknown.append(failure)
+        except ImportError as error:
+            unknown.append(Unavailable(error, candidate.__name__))
+        except Exception as error:
+            if isinstance(error, Refusal) and error.code not in ("mismatch", "needs-code"):
+                fitting.append(code.chosen)  # It is refused for another reason, so it may well be the one.
+            errors.append((candidate, error))
+        code.forget_caught_failures()
+    code.chosen = before
+    return fitting
 
-    Neither :Name nor being the only candidate counts where the policies have different classes.
-    """
-    named = getattr(module, request.name or "", None)
-    if request.has_one_model and descends_from(named, base):
-        return named
-    known = _registered(base, recorded or "") or getattr(module, (recorded or "").rpartition(".")[2], None)
-    if descends_from(known, base):
-        return known
-    every = [item for item in vars(module).values() if descends_from(item, base)]
-    own = [item for item in every if item in defined_in(module)]
-    candidates = own or [item for item in every if not item.__module__.startswith("ray.")]
-    if len(candidates) == 1 and request.has_one_model and "." not in (recorded or ""):
-        return candidates[0]
-    wanted = f"the checkpoint's {recorded!r}" if recorded else "the policy's"
-    if not candidates:
-        raise Refusal("needs-code", f"{request.code[0]} has no {base} subclass, so none is {wanted}.")
-    one_policy = "" if request.has_one_model else ", with --policy for one policy at a time"
-    raise Refusal(
-        "needs-code",
-        f"{request.code[0]} has {', '.join(item.__name__ for item in candidates)}, and nothing says which is "
-        f"{wanted}. Choose with --code {request.code[0]}:Name{one_policy}.",
-    )
 
-
-def _registered(base: str, name: str) -> Any:
-    from ray.tune import registry
-
-    category = {"ModelV2": registry.RLLIB_MODEL, "ActionDistribution": registry.RLLIB_ACTION_DIST}.get(base)
-    known = category and registry._global_registry.contains(category, name)
-    return registry._global_registry.get(category, name) if known else None
+def _summary(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines()[:2]]
+    return lines[-1] if isinstance(error, Refusal) else f"{type(error).__name__}: {' '.join(lines)[:200]}"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from types import ModuleType
 from typing import Any
 
 from ..errors import Refusal
+from ..project import Code, Unavailable
 from ..spaces import to_gym
 
 # The keys that mark such a value. Under NAME and OBJECT are what it was, and its place in the config.
@@ -14,25 +14,29 @@ NAME, SPACE, OBJECT = "rlexport.name", "rlexport.space", "rlexport.object"
 _LAYERS = ("torch.nn.modules.activation", "torch.nn.functional")
 
 
-def revive(value: Any, module: ModuleType) -> Any:
+def revive(value: Any, code: Code) -> Any:
     """Put classes and spaces back into a config.
 
-    A name is looked up in the user's code or among torch's activations. Nothing is imported for it.
+    A name is looked up among torch's activations or in the user's code. No other module is imported for it.
     """
     if isinstance(value, (list, tuple)):
-        return type(value)(revive(item, module) for item in value)
+        return type(value)(revive(item, code) for item in value)
     if not isinstance(value, dict):
         return value
     if SPACE in value:
         return to_gym(value[SPACE])
     if NAME in value:
         place, _, name = value[NAME][0].rpartition(".")
-        for owner in (module, sys.modules.get(place) if place in _LAYERS else None):
-            if callable(getattr(owner, name, None)):
-                return getattr(owner, name)
+        found = getattr(sys.modules.get(place), name, None) if place in _LAYERS else None
+        try:
+            found = found or code.find(value[NAME][0])
+        except Unavailable as failure:
+            return _Placeholder(*value[NAME], failure=failure)
+        if callable(found):
+            return found
     if NAME in value or OBJECT in value:
-        return _Unavailable(*value.get(NAME) or value[OBJECT])
-    return {key: revive(item, module) for key, item in value.items()}
+        return _Placeholder(*value.get(NAME) or value[OBJECT])
+    return {key: revive(item, code) for key, item in value.items()}
 
 
 def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -43,17 +47,18 @@ def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-class _Unavailable:
+class _Placeholder:
     """An object that only unpickling would give. It may be passed around, but not used."""
 
-    def __init__(self, name: str, key: str) -> None:
+    def __init__(self, name: str, key: str, *, failure: Refusal | None = None) -> None:
+        self._failure = failure
         self._message = (
             f"The model uses {key}, which is {name} in the checkpoint, and pickled objects are never rebuilt. "
-            f"Define that name in the code, or give a plain value with --set {key}=VALUE."
+            f"Give the one file that defines it with --code, or give a plain value with --set {key}=VALUE."
         )
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise Refusal("needs-settings", self._message)
+        raise self._failure or Refusal("needs-settings", self._message)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

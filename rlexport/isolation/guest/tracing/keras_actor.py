@@ -6,13 +6,12 @@ import importlib
 import os
 import re
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..errors import Refusal
-from ..importing import import_code
+from ..project import Code
 from . import keras_audit, nests, plain
 from .messages import TraceRequest, TraceResult
 from .trace import import_tensorflow, open_model, trace
@@ -23,26 +22,32 @@ def main(request: TraceRequest) -> TraceResult:
     version, config = keras_audit.read_config(request.path)
     is_legacy = not version.startswith("3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    module = factory = None
+    code = factory = None
     if request.code:
+        code = Code(request.code)
         import_tensorflow(is_legacy)
-        module, name = import_code(request.code[0])
-        factory = getattr(module, name) if name else None
+        code.open()
+        factory = next(iter(code.named), None)
     if not factory and not config:
         raise Refusal(
             "needs-code", "The file holds only weights. Give --code FILE:function, which builds the model."
         )
-    found = [] if factory else keras_audit.code_in(config, set(vars(module) if module else ()))
+    own = _custom_objects(code, config) if code and not factory else {}
+    found = [] if factory else keras_audit.code_in(config, set(own))
     if found:
         raise keras_audit.needs_code(found)
     import_tensorflow(is_legacy)
 
     def build() -> TraceableModel:
-        if factory and module:
-            return _traceable(_rebuild(factory, request, module), request)
-        return _traceable(_load(request.path, is_legacy, module), request)
+        if factory and code:
+            return _traceable(_rebuild(factory, request, code), request)
+        return _traceable(_load(request.path, is_legacy, own), request)
 
-    return trace(partial(open_model, "tf2", build, request), request)
+    traced = trace(partial(open_model, "tf2", build, request), request)
+    if code:
+        code.raise_caught_failure()
+        traced.assumptions = code.assumptions
+    return traced
 
 
 def trace_live(model: Any, request: TraceRequest) -> TraceResult:
@@ -61,11 +66,36 @@ def trace_live(model: Any, request: TraceRequest) -> TraceResult:
         return trace(lambda _: EagerModel(partial(_traceable, model, request), request, None), request)
 
 
-def _load(path: str, is_legacy: bool, module: ModuleType | None) -> Any:
+def _custom_objects(code: Code, config: Any) -> dict[str, Any]:
+    """Return what the named files hold, and what else of the code the config may name."""
+    own = {name: item for module in code.modules for name, item in vars(module).items() if callable(item)}
+    keras = importlib.import_module("tensorflow").keras
+    for name in sorted(_custom_names(config) - set(own)):
+        is_stock = hasattr(keras.layers, name) or hasattr(keras.activations, name)
+        is_defined = code.index.defining(name, code.index.named)
+        found = code.find(f"__main__.{name}") if is_defined and not is_stock else None
+        if found:
+            own[name] = found
+    return own
+
+
+def _custom_names(value: Any) -> set[str]:
+    """Return the names of the classes and functions in a config, but for those that it says are Keras's own."""
+    if isinstance(value, list):
+        return set().union(*map(_custom_names, value))
+    if not isinstance(value, dict):
+        return set()
+    names = _custom_names(list(value.values()))
+    if not str(value.get("module")).startswith(("keras", "tf_keras")):
+        given = (value.get(key) for key in ("class_name", "config", "activation"))
+        names |= {item.rpartition(">")[2] for item in given if isinstance(item, str)}
+    return names
+
+
+def _load(path: str, is_legacy: bool, own: dict[str, Any]) -> Any:
     import tensorflow as tf
 
     keras = tf.keras if is_legacy else importlib.import_module("keras")
-    own = {name: item for name, item in vars(module).items() if callable(item)} if module else {}
     try:
         return keras.models.load_model(path, custom_objects=own, compile=False)
     except (ValueError, TypeError) as error:
@@ -75,8 +105,8 @@ def _load(path: str, is_legacy: bool, module: ModuleType | None) -> Any:
         raise
 
 
-def _rebuild(factory: Any, request: TraceRequest, module: ModuleType) -> Any:
-    model = plain.make(factory, request, module)
+def _rebuild(factory: Any, request: TraceRequest, code: Code) -> Any:
+    model = plain.make(factory, request, code)
     if not model.built:
         _traceable(model, request).step(nests.apply(lambda array: array[:1], request.samples))
     try:

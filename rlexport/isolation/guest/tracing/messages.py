@@ -16,7 +16,6 @@ class TraceRequest:
     num_outputs: int
     config: dict[str, Any]  # See configs.py for what stands in for a class or a space.
     code: list[str]  # What --code names. A Keras model may need none.
-    name: str | None = None  # The `:Name` in it, once the code is imported.
     samples: Any = None  # A nest of arrays: batches of the model's inputs.
     dtypes: dict[Path, str] = field(default_factory=dict)  # Inputs that the model takes in another type.
     has_tf2onnx: bool = False  # Whether the worker may convert a TensorFlow graph itself.
@@ -63,3 +62,4 @@ class TraceResult:
     depends_on_mode: bool  # Whether it answers otherwise in training mode.
     distribution: str | None  # For an RLModule, the built-in one by which it acts and explores.
     ray_version: str | None = None  # Where RLlib built the model.
+    assumptions: list[str] = field(default_factory=list)  # What was skipped or mapped to import the code.

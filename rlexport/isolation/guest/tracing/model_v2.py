@@ -5,14 +5,13 @@ from __future__ import annotations
 import copy
 import importlib
 import inspect
-from dataclasses import replace
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Callable, Dict, Tuple
 
 from ..errors import Refusal
+from ..project import Code
 from ..spaces import to_gym
 from . import nests
-from .classes import find_class
 from .configs import merged, revive
 from .messages import TraceRequest
 from .traceable import TraceableModel
@@ -30,10 +29,10 @@ class _Batch(dict):  # type: ignore[type-arg]
         return _Batch(self)
 
 
-def build(request: TraceRequest, module: ModuleType) -> TraceableModel:
+def build(request: TraceRequest, code: Code) -> TraceableModel:
     from ray.rllib.models import ModelCatalog
 
-    config, framework = _config(request, module), request.framework
+    config, framework = _config(request, code), request.framework
     if framework != "torch":
         _keep_variables_hashable()
     spaces = _observation_space(request, config["model"]), to_gym(request.action_space)
@@ -76,7 +75,7 @@ def _keep_variables_hashable() -> None:
         tf.compat.v1.disable_tensor_equality()
 
 
-def _config(request: TraceRequest, module: ModuleType) -> dict[str, Any]:
+def _config(request: TraceRequest, code: Code) -> dict[str, Any]:
     """Return the config to build the model from.
 
     RLlib would import a class that the config names, so each is replaced by one from the user's code.
@@ -89,13 +88,13 @@ def _config(request: TraceRequest, module: ModuleType) -> dict[str, Any]:
         main = _algorithm_module(name, name)
         maker = getattr(main, f"{name.upper()}Config", None)
         defaults = maker().to_dict() if maker else main.DEFAULT_CONFIG
-    config = merged(copy.deepcopy(defaults), revive(request.config, module))
+    config = merged(copy.deepcopy(defaults), revive(request.config, code))
     for key, recorded in request.custom.items():
         section, _, option = key.partition(".")
         is_model = option == "custom_model"
         is_actor = section not in ("Q_model", "q_model_config")
-        asked = request if is_actor else replace(request, name=None)
-        found = find_class(asked, module, "ModelV2" if is_model else "ActionDistribution", recorded)
+        base = "ModelV2" if is_model else "ActionDistribution"
+        found = code.find_class(base, recorded, is_only=request.has_one_model, by_name=is_actor)
         name = "rlexport_" + key.replace(".", "_")
         (ModelCatalog.register_custom_model if is_model else ModelCatalog.register_custom_action_dist)(
             name, found

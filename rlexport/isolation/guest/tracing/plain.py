@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import inspect
-from types import ModuleType
 from typing import Any
 
 from ..errors import Refusal
-from ..importing import defined_in
+from ..project import Code, descends_from
 from ..spaces import to_gym
-from .classes import descends_from
 from .configs import revive
 from .messages import TraceRequest
 from .traceable import TraceableModel
 
 _RLLIB_BASES = ("ModelV2", "RLModule", "Catalog", "ActionDistribution")
+_RLLIB_WORDS = ("register_custom_model", "RLModuleSpec", "SingleAgentRLModuleSpec")
+_OTHER_BASES = ("ConnectorV2", "Connector", "Preprocessor")
 _NETWORK_BASES = ("Module", "Layer")
 _SPACES = ("observation_space", "action_space")
 
 
-def find_factory(request: TraceRequest, module: ModuleType) -> Any:
+def find_factory(request: TraceRequest, code: Code) -> Any:
     """Return the function or class that makes the model, or None where the code holds RLlib's classes instead."""
-    if request.name:
-        named = getattr(module, request.name)
-        if descends_from(named, *_RLLIB_BASES):
+    candidates = [item for item in code.named if not descends_from(item, *_RLLIB_BASES, *_OTHER_BASES)]
+    if not candidates:
+        if _has_rllib_classes(code):
             return None
-        candidates = [named]
-    elif _has_rllib_classes(module):
+        candidates = _factories(request, code)
+    if not candidates and code.has_subclass(_RLLIB_BASES, code.index.siblings):
         return None
-    else:
-        public = [item for item in defined_in(module) if not item.__name__.startswith("_")]
-        known = _arguments(request, module)
-        functions = [item for item in public if inspect.isfunction(item) and item.__name__ != "main"]
-        functions = [item for item in functions if not _missing(item, known)]
-        candidates = functions or [item for item in public if descends_from(item, *_NETWORK_BASES)]
+    if not candidates:
+        code.raise_import_failure()
     if len(candidates) != 1:
         names = ", ".join(item.__name__ for item in candidates) or "no model and no function"
-        raise Refusal(
-            "needs-code", f"{request.code[0]} has {names}. Name what makes the model: --code FILE:Name."
-        )
+        raise Refusal("needs-code", f"{code.text} has {names}. Name what makes the model: --code FILE:Name.")
     if not request.has_one_model:
         raise Refusal(
             "needs-code", "The policies have different models. Convert each by itself, with --policy."
@@ -52,15 +46,33 @@ def find_factory(request: TraceRequest, module: ModuleType) -> Any:
     return candidates[0]
 
 
-def _has_rllib_classes(module: ModuleType) -> bool:
-    """Return whether the code has RLlib's classes. A file may do nothing but register one from elsewhere."""
-    items = vars(module).values()
-    return "ModelCatalog" in vars(module) or any(descends_from(item, *_RLLIB_BASES) for item in items)
+def _has_rllib_classes(code: Code) -> bool:
+    """Return whether the code has RLlib's classes. A file may do nothing but import or register one."""
+    items = [*code.named, *(item for module in code.modules for item in list(vars(module).values()))]
+    return (
+        any(descends_from(item, *_RLLIB_BASES) for item in items)
+        or any(code.index.mentioning(word, code.index.named) for word in _RLLIB_WORDS)
+        or code.has_subclass(_RLLIB_BASES, code.index.named)
+        or any(any(code.subclasses(base)) for base in _RLLIB_BASES)
+    )
 
 
-def _arguments(request: TraceRequest, module: ModuleType) -> dict[str, Any]:
+def _factories(request: TraceRequest, code: Code) -> list[Any]:
+    """Return the named files' functions that can be called, or else the networks. A folder's functions are many."""
+    files = [source.file for source in code.sources if source.file]
+    public = [item for item in code.definitions(files) if not getattr(item, "__name__", "_").startswith("_")]
+    known = _arguments(request, code)
+    functions = [item for item in public if inspect.isfunction(item) and item.__name__ != "main"]
+    networks = [item for item in public if descends_from(item, *_NETWORK_BASES)]
+    found = [item for item in functions if not _missing(item, known)] or networks
+    if found or len(files) == len(code.sources):
+        return found
+    return code.subclasses("Module" if request.framework == "torch" else "Model")[0]
+
+
+def _arguments(request: TraceRequest, code: Code) -> dict[str, Any]:
     """Return what a factory may ask for. The spaces are still plain, since Gymnasium may be absent."""
-    config = revive(request.config["model"], module)
+    config = revive(request.config["model"], code)
     options = config.get("custom_model_config") or config.get("custom_options") or {}
     return {
         **config,
@@ -80,8 +92,8 @@ def _missing(factory: Any, known: dict[str, Any]) -> list[str]:
     ]
 
 
-def make(factory: Any, request: TraceRequest, module: ModuleType) -> Any:
-    known = _arguments(request, module)
+def make(factory: Any, request: TraceRequest, code: Code) -> Any:
+    known = _arguments(request, code)
     for name in _missing(factory, known):
         raise Refusal(
             "needs-settings",
@@ -100,8 +112,8 @@ def make(factory: Any, request: TraceRequest, module: ModuleType) -> Any:
     return model
 
 
-def build(factory: Any, request: TraceRequest, module: ModuleType) -> TraceableModel:
-    model = make(factory, request, module)
+def build(factory: Any, request: TraceRequest, code: Code) -> TraceableModel:
+    model = make(factory, request, code)
     initial_state = model.get_initial_state() if hasattr(model, "get_initial_state") else None
     options = {} if request.framework == "torch" else {"training": False}
 

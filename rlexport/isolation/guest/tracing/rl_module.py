@@ -5,15 +5,14 @@ from __future__ import annotations
 import importlib
 import inspect
 import re
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..errors import Refusal
+from ..project import Code, descends_from
 from ..spaces import to_gym
 from . import nests
-from .classes import descends_from, find_class
 from .configs import revive
 from .messages import TraceRequest
 from .traceable import TraceableModel
@@ -27,10 +26,10 @@ _DISTRIBUTIONS = {
 }
 
 
-def build(request: TraceRequest, module: ModuleType) -> TraceableModel:
+def build(request: TraceRequest, code: Code) -> TraceableModel:
     import torch
 
-    model = _closest_build(request, module)
+    model = _closest_build(request, code)
     initial_state = model.get_initial_state()
     is_first = True
 
@@ -78,29 +77,27 @@ def build(request: TraceRequest, module: ModuleType) -> TraceableModel:
     return traceable
 
 
-def _closest_build(request: TraceRequest, module: ModuleType) -> Any:
+def _closest_build(request: TraceRequest, code: Code) -> Any:
     """Return the build whose tensors' names differ least from the stored ones.
 
     A mismatch then names the real gap.
     """
     stored = set(request.weights)
-    builds = [_construct(request, module, inference_only=False)]
+    builds = [_construct(request, code, inference_only=False)]
     own = set(builds[0].state_dict())
     if own - stored:  # An EnvRunner's copy may have been saved.
-        builds.append(_construct(request, module, inference_only=True))
+        builds.append(_construct(request, code, inference_only=True))
     if stored - own and hasattr(builds[0], "make_target_networks"):  # Or a Learner's.
-        builds.append(_construct(request, module, inference_only=False))
+        builds.append(_construct(request, code, inference_only=False))
         builds[-1].make_target_networks()
     return min(builds, key=lambda model: len(stored ^ set(model.state_dict())))
 
 
-def _construct(request: TraceRequest, module: ModuleType, inference_only: bool) -> Any:
+def _construct(request: TraceRequest, code: Code, inference_only: bool) -> Any:
     from ray.rllib.core.rl_module import rl_module
 
-    module_class = _class(request, module, "RLModule", request.module_class)
-    catalog_class = (
-        _class(request, module, "Catalog", request.catalog_class) if request.catalog_class else None
-    )
+    module_class = _class(request, code, "RLModule", request.module_class)
+    catalog_class = _class(request, code, "Catalog", request.catalog_class) if request.catalog_class else None
     spec_class = getattr(rl_module, "RLModuleSpec", None) or rl_module.SingleAgentRLModuleSpec
     accepted = inspect.signature(spec_class).parameters
     options = {
@@ -109,7 +106,7 @@ def _construct(request: TraceRequest, module: ModuleType, inference_only: bool) 
         "action_space": to_gym(request.action_space),
         "catalog_class": catalog_class,
         "model_config" if "model_config" in accepted else "model_config_dict": revive(
-            request.config["model"], module
+            request.config["model"], code
         ),
     }
     if "inference_only" in accepted:
@@ -130,10 +127,10 @@ def _remove_log_std_limits(model: Any) -> None:
             part.clip_log_std = False
 
 
-def _class(request: TraceRequest, module: ModuleType, base: str, recorded: str) -> Any:
+def _class(request: TraceRequest, code: Code, base: str, recorded: str) -> Any:
     stock = _STOCK.fullmatch(recorded)
     if not stock:
-        return find_class(request, module, base, recorded)
+        return code.find_class(base, recorded, is_only=request.has_one_model)
     try:
         found = getattr(importlib.import_module(stock[1]), stock[2], None)
     except ModuleNotFoundError:

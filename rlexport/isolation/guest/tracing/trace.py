@@ -12,25 +12,37 @@ from typing import Any, Callable
 import numpy as np
 
 from ..errors import Refusal
-from ..importing import import_code
+from ..project import Code, Unavailable
 from . import model_v2, plain, rl_module, tf_to_onnx
+from .classes import open_fitting
 from .messages import TraceRequest, TraceResult
 from .recording import Recorder
 from .traceable import TraceableModel
 
 
 def main(request: TraceRequest) -> TraceResult:
+    code = Code(request.code)
+    try:
+        traced = _trace_policy(request, code)
+        code.raise_caught_failure()
+    except Unavailable as failure:
+        raise failure.cause from None  # rlexport's advice depends on its type, and on --python.
+    traced.assumptions = code.assumptions
+    return traced
+
+
+def _trace_policy(request: TraceRequest, code: Code) -> TraceResult:
     framework = request.framework
     if framework != "torch":
         import_tensorflow(legacy=True)
-    module, request.name = import_code(request.code[0], needs_tensorflow=framework != "torch")
-    factory = plain.find_factory(request, module)
+    code.open(needs_tensorflow=framework != "torch")
+    factory = plain.find_factory(request, code)
     if factory:
-        build = partial(plain.build, factory, request, module)
+        build = partial(plain.build, factory, request, code)
     else:
-        build = partial((rl_module if request.module_class else model_v2).build, request, module)
+        build = partial((rl_module if request.module_class else model_v2).build, request, code)
     mode = "tf2" if factory and framework == "tf" else framework
-    traced = trace(partial(open_model, mode, build, request), request)
+    traced = trace(partial(open_model, mode, build, request), request, code)
     if not factory:
         traced.ray_version = sys.modules["ray"].__version__
     return traced
@@ -58,10 +70,16 @@ def open_model(mode: str, build: Callable[[], TraceableModel], request: TraceReq
     return (GraphModel if mode == "tf" else EagerModel)(build, request, seed)
 
 
-def trace(open_with_seed: Callable[[int], Any], request: TraceRequest) -> TraceResult:
+def trace(
+    open_with_seed: Callable[[int], Any], request: TraceRequest, code: Code | None = None
+) -> TraceResult:
+    def open_twin() -> Any:
+        opened = open_with_seed(1)
+        Recorder(opened, request)  # A TensorFlow model gets its weights with its first input.
+        return opened
+
     # The twin comes first, since making a TensorFlow model resets Keras.
-    twin = open_with_seed(1)
-    Recorder(twin, request)
+    twin = open_fitting(code, open_twin) if code else open_twin()
     model = open_with_seed(0)
     recorder = Recorder(model, request)
     episodes = recorder.episodes()

@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from ..importing import import_code
+from ..project import open_code
 from ..spaces import to_gym
 from .policy_files import tune_metadata
 from .randomness import take_the_mode
@@ -30,7 +30,7 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
     if request["framework"] == "tf2":  # RLlib would do this too late: unpickling a variable makes a graph.
         importlib.import_module("tensorflow").compat.v1.enable_eager_execution()
     if request["code"]:
-        import_code(request["code"][0])
+        open_code(request["code"])
     if request["take_the_mode"]:
         take_the_mode(request["algorithm"])
     request["spaces"] = {name: tuple(map(to_gym, pair)) for name, pair in request["spaces"].items()}

@@ -1,0 +1,6 @@
+"""The user's code, as --code names it: finding a class in it, and importing what that class needs."""
+
+from .code import Ambiguous, Code, descends_from, open_code
+from .partial import Unavailable
+
+__all__ = ["Ambiguous", "Code", "Unavailable", "descends_from", "open_code"]
