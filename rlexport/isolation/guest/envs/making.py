@@ -73,7 +73,7 @@ def _import(where: str) -> Any:
     is_file = where.endswith(".py")
     if not is_file and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    module = import_source(where, in_package=False)
+    module = import_source(where)
     if module is None and is_file:
         raise Refusal("not-found", f"The environment's file {where!r} does not exist.")
     if module is None:
