@@ -30,9 +30,10 @@ def verify(
     from rlexport.storage.fetching import fetched
     from rlexport.storage.paths import without_secrets
 
-    if against is None and (options.python or options.code or options.settings):
+    if against is None and (options.python or options.code or options.wrappers or options.settings):
         raise Error(
-            "bad-argument", "--python, --code and --set are for --against CHECKPOINT, which is missing."
+            "bad-argument",
+            "--python, --code, --wrappers and --set are for --against CHECKPOINT, which is missing.",
         )
     with fetched(artifact) as folder:
         spec = check_files(folder)

@@ -132,6 +132,11 @@ def graph_inputs(policy: PolicyIR) -> list[Node]:
     return inputs
 
 
+def remembers_action(policy: PolicyIR) -> bool:
+    updates = [node.next for node in graph_inputs(policy) if node.next]
+    return any(node.op == "chosen" for node in in_order(updates, {}))
+
+
 def _plan(
     policy: PolicyIR, outputs: dict[str, Node], chosen: Mapping[str, Node], state: list[Node]
 ) -> GraphPlan:

@@ -26,7 +26,18 @@ from rlexport.exporter.graph.nodes import (
 )
 from rlexport.exporter.graph.recurrent import earlier, previous_reward, window
 from rlexport.formats.names import tensor_name
-from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, Space, leaves, nest, tensor_dtype
+from rlexport.formats.spaces import (
+    Box,
+    Dict,
+    Discrete,
+    KeyPath,
+    Leaf,
+    Space,
+    Tuple,
+    leaves,
+    nest,
+    tensor_dtype,
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,12 @@ def members(features: Features, *, sort: bool = True) -> list[Feature]:
         items = tuple(features[key] for key in (sorted(features) if sort else features))
     assert isinstance(items, tuple)
     return [member for item in items for member in members(item, sort=sort)]
+
+
+def space_of(features: Features) -> Space:
+    if isinstance(features, dict):
+        return Dict({key: space_of(item) for key, item in features.items()})
+    return Tuple(tuple(map(space_of, features))) if isinstance(features, tuple) else features.leaf
 
 
 def map_features(features: Features, change: Callable[[Feature], Feature]) -> Features:

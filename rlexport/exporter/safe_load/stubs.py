@@ -50,6 +50,11 @@ def class_name(value: object) -> str | None:
     return None
 
 
+def short_name(name: str) -> str:
+    """Return a dotted name without its module."""
+    return name.rpartition(".")[2]
+
+
 def kind_of(value: object) -> str:
     """Say what a stored value is, without quoting what may be a huge structure."""
     return brief(value.name) if isinstance(value, Stub) else type(value).__name__

@@ -178,11 +178,7 @@ def _take(x: Node, positions: Array) -> Node:
     strides = [int(grid.take(1, axis).flat[0]) - first for axis in range(grid.ndim)]
     order = sorted(range(grid.ndim), key=lambda axis: -strides[axis])
     spans = [x.size, *(strides[axis] for axis in order), 1]
-    if (
-        positions.size > _FEW
-        and min(strides) > 0
-        and not any(a % b for a, b in pairwise(spans))
-    ):
+    if positions.size > _FEW and min(strides) > 0 and not any(a % b for a, b in pairwise(spans)):
         shape = [a // b for a, b in pairwise(spans)]
         starts, sizes = np.unravel_index(first, shape), [*(grid.shape[axis] for axis in order), 1]
         parts = tuple(slice(int(start), int(start) + size) for start, size in zip(starts, sizes, strict=True))

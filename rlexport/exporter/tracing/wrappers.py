@@ -147,10 +147,11 @@ def _fold(policy: PolicyIR, traced: guest.TracedWrappers) -> None:
     def to_env(action: Features) -> Features:
         chosen = nests.flatten({"action": nests.apply(_as_sent, action)})
         own = Lowering(program, "wrappers", chosen)
-        return nest(
-            sent,
-            (Feature(_fitted(program, own, ("action", *path), leaf), leaf) for path, leaf in leaves(sent)),
-        )  # type: ignore[no-any-return]
+        outputs = (
+            Feature(_fitted(program, own, ("action", *path), leaf), leaf) for path, leaf in leaves(sent)
+        )
+        features: Features = nest(sent, outputs)
+        return features
 
     policy.observation_space, policy.env_action_space = bare, sent
     policy.action_transforms = {**policy.action_transforms, "wrappers": to_env}

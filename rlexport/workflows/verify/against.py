@@ -30,6 +30,7 @@ _NOT_RLLIBS = (
     "connectors",
     "dict_order",
     "env_to_module_connector",
+    "module_to_env_connector",
     "ray_version",
     "trial_config",
 )
@@ -55,6 +56,14 @@ def verify_against(
             "unsupported",
             "--against can't check MADDPG, whose sampler always adds noise. Use `rlexport eval`.",
         )
+    entries = [spec.policies[name] for name in policies]
+    folding = next((entry.folding for entry in entries if entry.folding and entry.folding.wrappers), None)
+    if folding and options.wrappers is None:
+        raise Error(
+            "needs-code",
+            f"The artifact holds the wrappers {listing(folding.wrappers)}, so RLlib needs them too. Name the "
+            "environment as for convert: --wrappers ENV",
+        )
     settings, episodes, python = options.settings, options.episodes, options.python
     scripts = {
         name: _episodes(spec, policy, settings, episodes, options.seed) for name, policy in policies.items()
@@ -66,6 +75,10 @@ def verify_against(
             key: value for key, value in settings.items() if key.partition(".")[0] not in _NOT_RLLIBS
         },
         "code": options.code,
+        "wrappers": options.wrappers if folding else None,
+        "after_wrapper": folding.after if folding else None,
+        "after": next((entry.after for entry in entries if entry.after), None),
+        "raw_actions": settings.get("module_to_env_connector", "") is None,
         "framework": spec.source.framework,
         "spaces": msgspec.to_builtins(
             {name: (entry.observation_space, entry.action_space) for name, entry in spec.policies.items()}

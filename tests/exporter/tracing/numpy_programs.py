@@ -38,7 +38,9 @@ def traced(function, folder, space=SPACE):
     given = tracer.input(("obs",), msgspec.to_builtins(space))
     result = tracer.run(lambda obs: as_result(function(obs), None), given, owners=[function])
     inputs = nests.flatten({"obs": nests.apply(lambda feature: feature.node, observed(space))})
-    node = flatten(cast(Lowering(tracer.program({"out": result}), "code", inputs).output(("out",)), "float64"))
+    node = flatten(
+        cast(Lowering(tracer.program({"out": result}), "code", inputs).output(("out",)), "float64")
+    )
     zeros = cast(next(iter(inputs.values())))
     policy = PolicyIR(
         space,
@@ -74,7 +76,9 @@ def live(function, observation):
     with warnings.catch_warnings(), np.errstate(all="ignore", invalid="raise", over="raise"):
         warnings.simplefilter("ignore")
         try:
-            return np.ravel(function(nests.apply(lambda leaf: leaf.copy(), observation))).astype(np.float64, casting="safe")
+            return np.ravel(function(nests.apply(lambda leaf: leaf.copy(), observation))).astype(
+                np.float64, casting="safe"
+            )
         except Exception:
             return None
 
@@ -93,7 +97,13 @@ def assert_traced_rightly(function, artifact, engine="onnxruntime", seed=0, tole
 
 
 def compiled(source):
-    names = {"np": np, "math": math, "random": random, "TABLE": np.arange(12.0).reshape(3, 4) ** 2, "MEMORY": []}
+    names = {
+        "np": np,
+        "math": math,
+        "random": random,
+        "TABLE": np.arange(12.0).reshape(3, 4) ** 2,
+        "MEMORY": [],
+    }
     exec(compile(source, "<program>", "exec"), names)
     return names["program"]
 
@@ -103,15 +113,16 @@ EXPRESSIONS = """
     X + Y; X - Y; X * Y; X / (abs(Y) + 1); X + K; K - X; X * K; X / K; X // K; X % K; -X; abs(X); X ** 2; X ** 3
     X // (abs(Y) + 1); X % (abs(Y) + 1); X > Y; X <= K; X == Y; X != K; (X > 0) & (Y < 1); ~(X > K); (X < 0) | (Y > 0)
     np.maximum(X, Y); np.minimum(X, K); np.clip(X, 0, 3); np.clip(X, -1.5, None); np.where(X > 0, X, Y); np.sign(X)
-    np.sqrt(np.abs(X) + 0.5); np.log(np.abs(X) + 1.0); np.log1p(abs(X) * 1.0); np.exp(-np.abs(X * 1.0)); np.tanh(X * 0.5)
-    np.sin(np.clip(X, -9.0, 9.0)); np.cos(np.clip(X, -9.0, 9.0)); np.arctan(X * 1.0); np.arctan2(abs(X) + 0.5, Y * 1.0)
-    np.hypot(X * 1.0, Y); np.floor(X); np.ceil(X); np.round(X); np.square(X); np.nan_to_num(X); np.trunc(X)
+    np.sqrt(np.abs(X) + 0.5); np.log(np.abs(X) + 1.0); np.log1p(abs(X) * 1.0); np.exp(-np.abs(X * 1.0))
+    np.tanh(X * 0.5); np.arctan(X * 1.0); np.hypot(X * 1.0, Y); X[:d + 1].sum(); np.repeat(X, 2); np.pad(X, 1)
+    np.sin(np.clip(X, -9.0, 9.0)); np.cos(np.clip(X, -9.0, 9.0)); np.arctan2(abs(X) + 0.5, Y * 1.0)
+    np.floor(X); np.ceil(X); np.round(X); np.square(X); np.nan_to_num(X); np.trunc(X)
     X.astype(np.int64); X.astype(np.float32); X.astype(float); X.astype(np.int16); (abs(X) % 200).astype(np.uint8)
     X.astype(bool); np.float32(X); np.asarray(X, dtype=np.float64); np.array(X); X.copy(); np.int32(X)
-    X[0]; X[-1]; X[1:]; X[::-1]; X[::2]; X[[1, 0]]; X[..., 0]; X[None]; X[d]; X[..., d]; X[d - 1]; X[[d, 0]]; X[:d + 1].sum()
+    X[0]; X[-1]; X[1:]; X[::-1]; X[::2]; X[[1, 0]]; X[..., 0]; X[None]; X[d]; X[..., d]; X[d - 1]; X[[d, 0]]
     TABLE[d]; TABLE[d, 1]; TABLE[:, d]; [1.5, -2, 4][d]; {0: 3, 1: 5.5, 2: -1}[d]; np.eye(3)[d]; TABLE[d, u % 4]
-    X.T; X.reshape(-1); X.flatten(); np.roll(X, 1); np.flip(X); np.tile(X, 2); np.repeat(X, 2); np.pad(X, 1)
-    np.concatenate([X, Y]); np.stack([X, Y]); np.hstack([X, [K], Y]); np.append(X, Y); np.array([X, Y]); np.array([X, K])
+    X.T; X.reshape(-1); X.flatten(); np.roll(X, 1); np.flip(X); np.tile(X, 2); np.array([X, K])
+    np.concatenate([X, Y]); np.stack([X, Y]); np.hstack([X, [K], Y]); np.append(X, Y); np.array([X, Y])
     X.sum(); X.mean(); X.max(); X.min(); np.sum(X, axis=0); X.mean(axis=-1, keepdims=True); X.max(axis=0); X.std()
     np.argmax(X); X.argmin(axis=-1); np.cumsum(X); np.sort(X); np.median(X); np.diff(X); (X > 0).any(); np.all(X > K)
     np.linalg.norm(X); np.dot(X, Y); X @ TABLE; TABLE @ X; np.outer(X, Y); np.count_nonzero(X); np.prod(X[:2])
@@ -125,7 +136,9 @@ STATEMENTS = """
     np.clip(X, -2, 2, out=X); X[::-1][0] = K; X[0], X[1] = X[1], X[0]; V = np.zeros(4) -> V[:2] = X[:2]
     V = np.zeros((2, 3), np.float32) -> V[1, d] = X; V = X.reshape(-1) -> V[0] = Y
 """
-CONDITIONS = f"X > K; X < Y; X.sum() > 0; (X > K).any(); d == 1; a[0] == {RARE}; a[0] == {RARE}; abs(X) < 1 or d > 0"
+CONDITIONS = (
+    f"X > K; X < Y; X.sum() > 0; (X > K).any(); d == 1; a[0] == {RARE}; a[0] == {RARE}; abs(X) < 1 or d > 0"
+)
 # Each makes the result depend on something that is not the observation, and all but the first only rarely.
 TRAPS = {
     "MEMORY.append(1); out += len(MEMORY)": "keeps a value in `MEMORY`",

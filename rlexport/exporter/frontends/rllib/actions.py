@@ -4,11 +4,14 @@ from functools import partial
 
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import Context
+from rlexport.exporter.frontends.rllib.module_stack.connectors import is_built_in
 from rlexport.exporter.frontends.rllib.settings import Settings, truth
 from rlexport.exporter.graph.distributions import ActionDistribution
 from rlexport.exporter.graph.transforms import Transform, clip_action, unsquash_action
-from rlexport.formats.spaces import Box, Dict, Discrete, Leaf, MultiDiscrete, Space, Tuple, leaves
+from rlexport.exporter.safe_load.stubs import short_name
+from rlexport.formats.spaces import Box, Dict, Discrete, Leaf, MultiDiscrete, Space, SpacePair, Tuple, leaves
 
 
 def acted_space(space: Space, settings: Settings) -> Space:
@@ -55,9 +58,52 @@ _POLICY_CONNECTORS = {
 }
 
 
-def action_transforms(context: Context, space: Space) -> dict[str, Transform]:
+def custom_action_connectors(context: Context) -> list[Connector]:
+    """Return the user's module-to-env connectors, unless the caller applies them."""
+    return [] if _takes_raw_actions(context) else _custom(context)
+
+
+def _custom(context: Context) -> list[Connector]:
+    listed = context.stored.action_connectors if context.checkpoint.layout == "rlmodule" else None
+    return [item for item in listed or [] if not is_built_in(item)]
+
+
+def _takes_raw_actions(context: Context) -> bool:
+    return bool(_custom(context)) and context.settings.is_null("module_to_env_connector")
+
+
+def action_transforms(context: Context, spaces: SpacePair, agent: str | None) -> dict[str, Transform]:
     """Return what RLlib did to an action between the policy and the environment, in order."""
-    _note_lost_entries(context, space)
+    _note_lost_entries(context, spaces[1])
+    if _takes_raw_actions(context):
+        return {}
+    return {**_traced(context, spaces, agent), **_scalings(context, spaces[1])}
+
+
+def _traced(context: Context, spaces: SpacePair, agent: str | None) -> dict[str, Transform]:
+    transforms: dict[str, Transform] = {}
+    names = [short_name(item.name) for item in context.stored.action_connectors or []]
+    for at, connector in enumerate(_custom(context)):
+        from rlexport.exporter.frontends.rllib.custom_steps import NO_ACTION_CONNECTORS, action_connector
+
+        place = names.index(short_name(connector.name))
+        is_usual = (
+            "UnBatchToIndividualItems" in names[:place] and "NormalizeAndClipActions" not in names[:place]
+        )
+        if not (is_usual if context.stored.connectors_in_order else len(_custom(context)) == 1):
+            raise Error(
+                "unsupported",
+                f"The connector {names[place]} is not known to run where RLlib puts a custom one. "
+                f"For the module's own actions, add {NO_ACTION_CONNECTORS}",
+            )
+        is_scaled = any(_option(context, key) for key in _POLICY_CONNECTORS)
+        transforms[f"connector {at}"] = action_connector(
+            context, connector, spaces, agent, is_scaled=is_scaled
+        )
+    return transforms
+
+
+def _scalings(context: Context, space: Space) -> dict[str, Transform]:
     boxes = [leaf for _, leaf in leaves(space) if isinstance(leaf, Box)]
     if not boxes:
         return {}

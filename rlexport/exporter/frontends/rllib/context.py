@@ -10,6 +10,8 @@ from rlexport.exporter.graph.distributions import ActionDistribution
 from rlexport.exporter.graph.nodes import Node
 from rlexport.exporter.options import ConvertOptions
 
+BY_AGENT = b"by agent"  # In `traces`, once a connector has asked whose episode it is.
+
 
 @dataclass(frozen=True)
 class Context:
@@ -19,6 +21,8 @@ class Context:
     options: ConvertOptions
     settings: Settings
     notes: Notes
+    traces: dict[bytes, Any] = field(default_factory=dict)  # Of the user's connectors, for all policies.
+    traced: dict[str, None] = field(default_factory=dict)  # The names of those that this entry holds.
 
     def sampler_setting(self, key: str, *, inferable: bool = True) -> Any:
         """Return an option that RLlib's sampler takes from the algorithm, even where a policy has its own value."""

@@ -22,7 +22,7 @@ from rlexport.exporter.graph.distributions import ActionDistribution, raw_action
 from rlexport.exporter.graph.layers import scalar
 from rlexport.exporter.graph.nodes import Node, cast, flatten, reshape
 from rlexport.exporter.graph.recurrent import previous_reward
-from rlexport.exporter.graph.transforms import Feature, Features, members
+from rlexport.exporter.graph.transforms import Feature, Features, members, space_of
 from rlexport.exporter.safe_load.stubs import Stub, class_name, kind_of
 from rlexport.exporter.tracing.tracer import in_worker, trace
 from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
@@ -64,7 +64,7 @@ def custom_network(
     config = model_config(context)
     given = {
         "obs": features,
-        "parts": inputs.parts if inputs and isinstance(spaces[0], Dict | Tuple) else None,
+        "parts": inputs.parts if inputs and isinstance(inputs.space, Dict | Tuple) else None,
     }
     nodes = nests.apply(_model_node, given) | {"reward": inputs.reward if inputs else previous_reward()}
     if nodes["parts"] is None:
@@ -76,6 +76,7 @@ def custom_network(
         config["model"]["vf_share_layers"] = (
             shared if isinstance(shared, bool) else settings.flag("model.vf_share_layers")
         )
+        wrapped = wrapped or bool(config["model"].pop("custom_preprocessor", None))  # It is applied already.
         custom = {**custom_classes(config)} or {"model.custom_model": None}
     request = TraceRequest(
         code=list(context.options.code or ()),
@@ -89,7 +90,7 @@ def custom_network(
         custom=custom,
         module_class=stored.module_class or "",
         catalog_class=stored.catalog_class or "",
-        observation_space=msgspec.to_builtins(spaces[0]),
+        observation_space=msgspec.to_builtins(inputs.space if inputs else spaces[0]),
         model_space=msgspec.to_builtins(_model_space(context, features)),
         action_space=msgspec.to_builtins(space),
         num_outputs=distribution.width(space),
@@ -164,16 +165,6 @@ def _model_space(context: Context, features: Features) -> Space:
     shapes = [member.node.shape for member in members(features)]
     if recorded and [leaf.shape for _, leaf in leaves(recorded, sort=True)] == shapes:
         return recorded
-
-    def space_of(part: Features) -> Space:
-        if isinstance(part, Feature):
-            return part.leaf
-        return (
-            Dict({key: space_of(item) for key, item in part.items()})
-            if isinstance(part, dict)
-            else Tuple(tuple(map(space_of, part)))
-        )
-
     return space_of(features)
 
 
@@ -252,12 +243,12 @@ _CLASS_OPTIONS = ("custom_model", "custom_action_dist")
 def model_config(context: Context) -> dict[str, Any]:
     """Return the stored model options with --set over them. The worker adds its RLlib's defaults."""
     stored = context.stored
-    config = {key: _plain(stored.config[key], key) for key in _KEYS if key in stored.config}
+    config = {key: plain_value(stored.config[key], key) for key in _KEYS if key in stored.config}
     if stored.model_config is not None or not isinstance(config.get("model"), dict):
-        config["model"] = _plain(stored.model_config or {}, "model")
+        config["model"] = plain_value(stored.model_config or {}, "model")
     for names in _SECTIONS:
         sections = [stored.config[name] for name in names if isinstance(stored.config.get(name), dict)]
-        config |= dict.fromkeys(names, _plain(sections[-1] if sections else {}, names[0]))
+        config |= dict.fromkeys(names, plain_value(sections[-1] if sections else {}, names[0]))
     for key, value in context.options.settings.items():
         *parents, last = key.split(".")
         if key.partition(".")[0] in (*_KEYS, *config) and context.settings.is_given(key):
@@ -266,7 +257,7 @@ def model_config(context: Context) -> dict[str, Any]:
                 if not isinstance(place.get(parent), dict) or place[parent].keys() & {NAME, OBJECT, SPACE}:
                     place[parent] = {}
                 place = place[parent]
-            place[last] = _plain(value, key)
+            place[last] = plain_value(value, key)
     return config
 
 
@@ -281,12 +272,13 @@ def custom_classes(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _plain(value: Any, key: str) -> Any:
+def plain_value(value: Any, key: str) -> Any:
+    """Return a stored value as the guest takes it. `key` is where it lies in the config."""
     if isinstance(value, Mapping):
         items = ((name, item) for name, item in value.items() if isinstance(name, str | int | float | None))
-        return {name: _plain(item, f"{key}.{name}") for name, item in items}
+        return {name: plain_value(item, f"{key}.{name}") for name, item in items}
     if isinstance(value, list | tuple):
-        parts = [_plain(item, key) for item in value]
+        parts = [plain_value(item, key) for item in value]
         return parts if isinstance(value, list) else tuple(parts)
     if isinstance(value, str) and re.fullmatch(r"<class '.*'>", value):  # As JSON has it.
         return {NAME: (class_name(value), key)}

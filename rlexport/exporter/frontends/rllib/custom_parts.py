@@ -1,12 +1,16 @@
 """Naming every part of a policy that is not RLlib's own, since its weights may look like a stock one's."""
 
-from rlexport.errors import Error, brief
+from rlexport.errors import Error, brief, shell_word
+from rlexport.exporter.frontends.rllib.actions import custom_action_connectors
 from rlexport.exporter.frontends.rllib.algorithms import known_name
 from rlexport.exporter.frontends.rllib.context import Context
-from rlexport.exporter.frontends.rllib.module_stack.connectors import is_built_in as is_module_connector
+from rlexport.exporter.frontends.rllib.examples import PACKAGE as EXAMPLES
+from rlexport.exporter.frontends.rllib.examples import example_network
+from rlexport.exporter.frontends.rllib.module_stack.connectors import applied_connectors, is_built_in
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import EXPLORATIONS, exploration
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import CONNECTORS as POLICY_CONNECTORS
-from rlexport.exporter.safe_load.stubs import class_name
+from rlexport.exporter.frontends.rllib.policy_stack.inputs import preprocessor_name
+from rlexport.exporter.safe_load.stubs import class_name, short_name
 
 _STOCK = "ray.rllib.algorithms."
 _MODEL_OPTIONS = {
@@ -19,6 +23,8 @@ _MODEL_OPTIONS = {
 def custom_parts(context: Context) -> list[tuple[str, object]]:
     """Return the kind and name of each part that tracing the user's code can supply."""
     stored = context.stored
+    if example_network(context):
+        return []
     values = ((kind, context.settings.get(key, None)) for key, kind in _MODEL_OPTIONS.items())
     parts = [(kind, class_name(value) or value) for kind, value in values if value]
     if stored.module_class and not (
@@ -35,7 +41,7 @@ def is_traced(context: Context) -> bool:
 
     Files that record no config can't show that the model is custom, so there the user's word counts.
     """
-    is_open = not (context.settings.recorded or context.stored.module_class)
+    is_open = not (context.settings.recorded or context.stored.module_class or preprocessor_name(context))
     return context.options.code is not None and (is_open or bool(custom_parts(context)))
 
 
@@ -49,18 +55,39 @@ def refuse_custom_parts(context: Context) -> None:
             )
         )
 
-    for kind, name in custom_parts(context) if context.options.code is None else []:
-        notes.refuse(
-            Error(
-                "needs-code",
-                f"The policy has a custom {kind}, {brief(name, 160)}, whose code is not in the checkpoint. "
-                "Name the file that defines it: --code model.py",
-            )
+    def needs_code(kind: str, name: object, otherwise: str = "") -> None:
+        module = str(name).rpartition(".")[0]
+        where = (
+            f"It is one of Ray's examples: --code {shell_word(module)}"
+            if module.startswith(EXAMPLES)
+            else "Name the file that defines it, or your project's folder: --code model.py"
         )
-    if preprocessor := context.settings.get("model.custom_preprocessor", None):
-        unsupported("preprocessor", class_name(preprocessor) or preprocessor)
-    for connector in (stored.observation_connectors or []) + (stored.action_connectors or []):
-        if connector.name not in POLICY_CONNECTORS and not is_module_connector(connector):
-            unsupported("connector", connector.name)
+        message = f"The policy has a custom {kind}, {brief(name, 160)}, whose code is not in the checkpoint. {where}"
+        if context.options.code is None:
+            notes.refuse(Error("needs-code", message + otherwise))
+
+    for kind, name in custom_parts(context):
+        needs_code(kind, name)
+    if (name := preprocessor_name(context)) and context.options.after not in (name, short_name(name)):
+        needs_code("preprocessor", name, f"\nOr apply it yourself: --after {shell_word(name)}")
+    if context.checkpoint.layout != "rlmodule":
+        for connector in (stored.observation_connectors or []) + (stored.action_connectors or []):
+            if connector.name not in POLICY_CONNECTORS:
+                unsupported("connector", connector.name)
+    elif stored.observation_connectors is not None:
+        for connector in applied_connectors(context):
+            if not is_built_in(connector):
+                after = shell_word(short_name(connector.name))
+                needs_code(
+                    "connector",
+                    connector.name,
+                    f"\nOr apply it yourself, and keep the later steps: --after {after}",
+                )
+        for connector in custom_action_connectors(context):
+            needs_code(
+                "connector",
+                connector.name,
+                "\nOr take the module's own actions: --set module_to_env_connector=null",
+            )
     if not stored.module_class and exploration(context) not in EXPLORATIONS:
         unsupported("exploration", exploration(context))

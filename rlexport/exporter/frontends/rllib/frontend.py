@@ -26,6 +26,7 @@ from rlexport.exporter.frontends.rllib.versions import DEFAULTS
 from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR
 from rlexport.exporter.graph.lowering import plan_graphs, policy_spec
 from rlexport.exporter.options import ConvertOptions
+from rlexport.exporter.safe_load.stubs import short_name
 from rlexport.formats.names import folder_name
 from rlexport.formats.spec import Source
 
@@ -56,9 +57,9 @@ def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, An
         config = overridden(
             config, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value)
         )
-    from rlexport.exporter.frontends.rllib.custom_model import _plain
+    from rlexport.exporter.frontends.rllib.custom_model import plain_value
 
-    return _plain(config, "env_config")  # type: ignore[no-any-return]
+    return plain_value(config, "env_config")  # type: ignore[no-any-return]
 
 
 def read_chosen(source: Path, options: ConvertOptions) -> Checkpoint:
@@ -130,12 +131,13 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
     entries: dict[str, PolicyIR] = {}
     converted: list[Context] = []
     refused: dict[str, Error] = {}
+    traces: dict[bytes, Any] = {}
     left_out = [] if options.policies else without_networks(checkpoint)
     for policy_id in dict.fromkeys(options.policies or checkpoint.policies):
         if policy_id in left_out:
             continue
         try:
-            context = open_context(checkpoint, policy_id, options)
+            context = open_context(checkpoint, policy_id, options, traces)
             described = policy_irs(context)
             if twice := described.keys() & entries.keys():
                 raise Error(
@@ -152,7 +154,18 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
     if not converted:
         raise Error("no-weights", "The checkpoint holds no policy.")
     _check_settings(options, converted)
-    has_code = any(map(is_traced, converted)) or any(policy.traced for policy in entries.values())
+    if options.after and not any(policy.after for policy in entries.values()):
+        names = {
+            short_name(item.name)
+            for context in converted
+            for item in context.stored.observation_connectors or []
+        }
+        raise Error(
+            "bad-argument",
+            f"--after names {brief(options.after)}, and the connectors are {listing(sorted(names)) or 'none'}. "
+            "For a wrapper, give --wrappers too.",
+        )
+    has_code = any(map(is_traced, converted)) or bool(traces)
     if (options.code or (options.python and options.wrappers is None)) and not has_code:
         warnings.warn("--code and --python have no effect: these policies are RLlib's own.", stacklevel=2)
     source = Source(

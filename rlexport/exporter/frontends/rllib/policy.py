@@ -1,36 +1,47 @@
 """The IR of one stored policy, from its spaces to its actions."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from rlexport.errors import Error, listing
-from rlexport.exporter.frontends.rllib.actions import acted_space, action_transforms
+from rlexport.exporter.frontends.rllib.actions import acted_space, action_transforms, custom_action_connectors
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES, identify
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 from rlexport.exporter.frontends.rllib.context import Context, Network
 from rlexport.exporter.frontends.rllib.custom_parts import is_traced, refuse_custom_parts
+from rlexport.exporter.frontends.rllib.examples import example_network, with_mask
 from rlexport.exporter.frontends.rllib.module_stack.agents import Role, roles
-from rlexport.exporter.frontends.rllib.module_stack.connectors import module_input
+from rlexport.exporter.frontends.rllib.module_stack.connectors import (
+    input_space,
+    module_input,
+    skipped_connectors,
+)
 from rlexport.exporter.frontends.rllib.module_stack.inference import infer_module_settings
 from rlexport.exporter.frontends.rllib.module_stack.networks import module_network
 from rlexport.exporter.frontends.rllib.notes import Notes
 from rlexport.exporter.frontends.rllib.policy_stack.atari import atari_wrappers
 from rlexport.exporter.frontends.rllib.policy_stack.inference import has_rllib_names, infer_settings
-from rlexport.exporter.frontends.rllib.policy_stack.inputs import model_input
+from rlexport.exporter.frontends.rllib.policy_stack.inputs import model_input, preprocessor_name
 from rlexport.exporter.frontends.rllib.policy_stack.networks import policy_network
 from rlexport.exporter.frontends.rllib.settings import Settings
-from rlexport.exporter.frontends.rllib.spaces import find_spaces
+from rlexport.exporter.frontends.rllib.spaces import find_spaces, given_spaces
 from rlexport.exporter.frontends.rllib.versions import NEWEST, infer_release, parse_version
 from rlexport.exporter.frontends.rllib.weights import NamedWeights, Order, Weights, with_positional
 from rlexport.exporter.graph.ir import PolicyIR
+from rlexport.exporter.graph.lowering import remembers_action
 from rlexport.exporter.graph.transforms import numbers
 from rlexport.exporter.options import ConvertOptions
+from rlexport.exporter.safe_load.stubs import short_name
 from rlexport.formats.spaces import Array, Discrete, SpacePair
 from rlexport.formats.spec import Wrapper
 
 
-def open_context(checkpoint: Checkpoint, policy_id: str, options: ConvertOptions) -> Context:
+def open_context(
+    checkpoint: Checkpoint, policy_id: str, options: ConvertOptions, traces: dict[bytes, Any]
+) -> Context:
     stored, notes = checkpoint.policies[policy_id], Notes()
     release = infer_release(checkpoint, stored, options.settings.get("ray_version"))
     if release.earliest[:2] > parse_version(NEWEST)[:2]:
@@ -48,7 +59,7 @@ def open_context(checkpoint: Checkpoint, policy_id: str, options: ConvertOptions
     config = stored.config if stored.model_config is None else {**stored.config, "model": stored.model_config}
     complete = ("model.",) if stored.model_config is not None else ()
     settings = Settings(options.settings, config, ("",) if stored.config_kind else complete, release, notes)
-    return Context(checkpoint, policy_id, stored, options, settings, notes)
+    return Context(checkpoint, policy_id, stored, options, settings, notes, traces)
 
 
 def policy_irs(context: Context) -> dict[str, PolicyIR]:
@@ -68,10 +79,10 @@ def policy_irs(context: Context) -> dict[str, PolicyIR]:
         # A problem may be a space that is recorded and unsupported, and then giving one would not help.
         for role in [] if context.stored.problems else roles(context):
             spaces = context.checkpoint.agent_spaces.get(role.agent) if role.agent is not None else None
-            found.append((role, spaces or find_spaces(context)))
+            found.append((role, spaces or _spaces(context)))
     notes.raise_refusals()
     try:
-        return {role.name: _policy_ir(context, role, spaces) for role, spaces in found}
+        return {role.name: _policy_ir(replace(context, traced={}), role, spaces) for role, spaces in found}
     except Error as error:
         if error.code not in ("mismatch", "unsupported") or not notes.assumptions:
             raise
@@ -79,6 +90,29 @@ def policy_irs(context: Context) -> dict[str, PolicyIR]:
         raise Error(
             error.code, f"{error}\nThe files don't record these, which were assumed: {assumed}"
         ) from error
+
+
+def _after(context: Context) -> str | None:
+    """Return the connector or preprocessor whose output the artifact takes, if it does not take the environment's."""
+    name = preprocessor_name(context)
+    if name and context.options.after in (name, short_name(name)):
+        return name
+    skipped = skipped_connectors(context) if context.checkpoint.layout == "rlmodule" else []
+    return short_name(skipped[-1].name) if skipped else None
+
+
+def _spaces(context: Context) -> SpacePair:
+    if preprocessor_name(context) and _after(context) and not given_spaces(context):
+        raise Error(
+            "needs-spaces",
+            f"Give the space of the output of {_after(context)}, and the action's, with --spaces FILE.",
+        )
+    observed, acted = find_spaces(
+        context,
+        trusts_observation=not preprocessor_name(context),
+        takes_given=bool(preprocessor_name(context) or not _after(context)),
+    )
+    return with_mask(context, observed, acted), acted
 
 
 def _require_known_weights(context: Context) -> None:
@@ -121,6 +155,7 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
         if stored.model_config is None and isinstance(stored.weights, dict):
             context.settings.inferred = infer_module_settings(stored.weights)
         features = module_input(context, spaces, role.agent, training)
+        observation_space = input_space(context, spaces, role.agent)
     else:
         if not (context.settings.recorded or traced) and isinstance(stored.weights, dict):
             is_torch, family = framework(context) == "torch", FAMILIES[context.settings.algorithm]
@@ -130,6 +165,8 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
         features = inputs.parts if inputs.whole is None else numbers(inputs.whole)
 
     def build(weights: Weights) -> Network:
+        if example := example_network(context):
+            return example(context, weights, inputs.parts if inputs else features, action_space)
         if stored.module_class or inputs is None:
             return module_network(context, weights, features, action_space)
         return policy_network(context, weights, inputs, action_space)
@@ -142,12 +179,13 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
     else:
         network = _with_weights(context, build, training)
     # RLlib scales by the environment's space, so not the vector that MADDPG sends for a Discrete one.
-    transforms = {} if isinstance(spaces[1], Discrete) else action_transforms(context, action_space)
+    sent = spaces[1] if isinstance(spaces[1], Discrete) else action_space
+    transforms = action_transforms(context, (observation_space, sent), role.agent)
     if network.distribution.kind != "deterministic" and not context.settings.rule("can_stop_exploring"):
         context.notes.deviate(
             "This Ray always samples its actions. Here, unless you explore, it is the likeliest."
         )
-    return PolicyIR(
+    policy = PolicyIR(
         observation_space,
         action_space,
         network.dist_inputs,
@@ -159,7 +197,16 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
         context.notes.assumptions,
         context.notes.deviations,
         transforms,
+        after=_after(context),
+        traced=tuple(context.traced),
     )
+    if custom_action_connectors(context) and remembers_action(policy):
+        raise Error(
+            "unsupported",
+            "The policy remembers its actions as a custom module-to-env connector has changed them, which is not "
+            "supported.",
+        )
+    return policy
 
 
 def _with_weights(

@@ -72,6 +72,10 @@ class Settings:
         self.asked.add(key)
         return key in self._given
 
+    def is_null(self, key: str) -> bool:
+        """Return whether the user has turned something off with `--set KEY=null`."""
+        return self.is_given(key) and self._given[key] is None
+
     def default(self, key: str) -> Any:
         return self.in_release(ALGORITHM_DEFAULTS.get(self.algorithm, {}).get(key, DEFAULTS[key]))
 

@@ -32,15 +32,21 @@ def given_spaces(context: Context) -> SpacePair | None:
     return None if options.env is None else env_spaces(options.env)
 
 
-def find_spaces(context: Context) -> SpacePair:
+def find_spaces(context: Context, *, trusts_observation: bool = True, takes_given: bool = True) -> SpacePair:
+    """Return the environment's spaces.
+
+    Args:
+        trusts_observation: False where the files may hold a custom preprocessor's space instead.
+        takes_given: False where the user's spaces are those after a connector.
+    """
     stored = context.stored
-    observation, action = stored.observation_space, stored.action_space
+    observation, action = stored.observation_space if trusts_observation else None, stored.action_space
     if context.checkpoint.layout == "rlmodule":
         action = action or stored.model_action_space
         observation = observation or (
             None if stored.observation_connectors else stored.model_observation_space
         )
-    if pair := given_spaces(context):
+    if takes_given and (pair := given_spaces(context)):
         # A recorded Box may be a preprocessor's result, with the environment's own space lost.
         observation = None if isinstance(observation, Box) else observation
         for recorded, given in zip((observation, action), pair, strict=True):

@@ -29,14 +29,18 @@ _MAX_SCATTER = 2**22
 _CASTS_BY_VALUE = np.__version__.startswith("1.")
 
 
-class Traced:
+_HasOperators: Any = object  # They are added at the end of this file, where no type checker looks.
+
+
+class Traced(_HasOperators):  # type: ignore[misc]
     __slots__ = ("addresses", "dtype", "form")
 
     def __init__(self, addresses: Any, dtype: Any, form: str = ARRAY) -> None:
-        self.addresses, self.dtype, self.form = np.asarray(addresses), np.dtype(dtype), form
+        self.addresses: Any = np.asarray(addresses)
+        self.dtype, self.form = np.dtype(dtype), form
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """What it stands in for, so that `isinstance` answers as it would."""
         return type(self.example())
 
@@ -132,9 +136,10 @@ class Traced:
             ),
             self.dtype,
         )
-        if not picked.ndim:
+        example = self.addresses[tuple(part.example() * 0 if is_traced(part) else part for part in parts)]
+        if not isinstance(example, np.ndarray):
             return picked.as_form(SCALAR)
-        if all(part.form != ARRAY for part in parts if is_traced(part)):  # NumPy gives a view.
+        if np.may_share_memory(example, self.addresses):
             Graph.current.viewed += [self.addresses, picked.addresses]
         return picked
 
@@ -172,7 +177,7 @@ class Traced:
             escape("selects with a mask, so that a size depends on the data. Use np.where")
         may_raise()
         zeros = [np.zeros(part.shape, np.int64) if is_traced(part) else part for part in parts]
-        positions = as_traced(np.arange(self.size).reshape(self.shape)[tuple(zeros)])
+        positions: Any = as_traced(np.arange(self.size).reshape(self.shape)[tuple(zeros)])
         widths = [_axes_taken(part) for part in parts]
         for at, part in enumerate(parts):
             if is_traced(part):
@@ -271,7 +276,7 @@ def as_traced(value: Any, dtype: Any = None) -> Traced:
     """Return what `np.asarray` would, for any mix of sequences, real values and traced ones."""
     if is_traced(value):
         array = value if value.form == ARRAY else Traced(value.addresses.copy(), value.dtype)
-        return array if dtype is None else array.astype(dtype, copy=False)  # type: ignore[no-any-return]
+        return array if dtype is None else array.astype(dtype, copy=False)
     if not any(map(is_traced, leaves(value))):
         real = np.asarray(value, dtype)
         return from_operation(Graph.current.constant(real, held_as(real.dtype)), real.dtype)
@@ -381,14 +386,11 @@ def _cast(x: Traced, dtype: Any) -> Traced:
 
 def _wrapped(x: Traced, dtype: Any) -> Traced:
     """Return whole numbers as a narrower type holds them, which overflows."""
-    x, (low, high), limits = (
-        Traced(x.addresses, np.int64),
-        Graph.current.bounds[x.operation()],
-        np.iinfo(dtype),
-    )
+    wide: Any = Traced(x.addresses, np.int64)
+    (low, high), limits = Graph.current.bounds[x.operation()], np.iinfo(dtype)
     if limits.bits < 64 and not limits.min <= low <= high <= limits.max:
-        x = apply("Mod", x - limits.min, 2**limits.bits) + limits.min if limits.min else x % 2**limits.bits
-    return Traced(x.addresses, dtype)
+        wide = (wide - limits.min) % 2**limits.bits + limits.min if limits.min else wide % 2**limits.bits
+    return Traced(wide.addresses, dtype)
 
 
 def _key_parts(key: Any) -> tuple[Any, ...]:
@@ -421,17 +423,17 @@ def _remainder(x: Traced, y: Traced) -> Traced:
     return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 
 
-def _floor_divide(x: Traced, y: Traced) -> Traced:
+def _floor_divide(x: Any, y: Any) -> Any:
     if x.dtype.kind == "f":
         return where(y == 0, x / y, apply("Round", (x - _remainder(x, y)) / y))
-    return apply("Div", x - _remainder(x, y), _nonzero(y)) * (y != 0)  # type: ignore[no-any-return]
+    return apply("Div", x - _remainder(x, y), _nonzero(y)) * (y != 0)
 
 
 def _power(x: Traced, y: Traced) -> Traced:
     exponent = y.known()
     is_small = exponent is not None and y.size == 1 and exponent.item() in range(1, 33)
     if is_small and (x.dtype.kind != "f" or exponent.item() == 2):
-        return reduce(operator.mul, [x] * int(exponent.item()), as_traced(np.ones(y.shape, x.dtype)))  # type: ignore[no-any-return]
+        return reduce(operator.mul, [x] * int(exponent.item()), as_traced(np.ones(y.shape, x.dtype)))
     if x.dtype.kind != "f":
         escape("raises an integer to a power that is not traced. Cast it to a float first")
     return apply("Pow", x, y)

@@ -97,10 +97,10 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Traced:
     return value.moved(np.broadcast_to(value.addresses, *_fixed(shape)).copy())
 
 
-def _insert(value: Any, at: Any, values: Any, axis: int | None = None) -> Traced:
+def _insert(value: Any, at: Any, values: Any, axis: Any = None) -> Traced:
     array = as_traced(value)
     return array.moved(
-        np.insert(array.addresses, *_fixed(at), as_traced(values, array.dtype).addresses, axis)
+        np.insert(array.addresses, _fixed(at)[0], as_traced(values, array.dtype).addresses, axis)
     )
 
 
@@ -177,7 +177,7 @@ _ACCUMULATING: dict[str, Callable[..., Any]] = {
     "prod": lambda rows: reduce(operator.mul, rows.T),
     "mean": lambda rows: _sum(rows) / rows.shape[1],
     "var": _variance,
-    "std": lambda rows, ddof=0: np.sqrt(_variance(rows, ddof)),
+    "std": lambda rows, **options: np.sqrt(_variance(rows, **options)),
     "median": _median,
 }
 _SELECTING: dict[str, Callable[..., Any]] = {
@@ -210,7 +210,7 @@ def _along(kind: str, value: Traced, axis: int | None) -> Traced:
     """Apply an operation that keeps the shape to each line along an axis."""
     lines = value.flatten() if axis is None else value.swapaxes(axis, -1)
     result = apply(kind, lines.reshape(-1, lines.shape[-1])).reshape(lines.shape)
-    return result if axis is None else result.swapaxes(axis, -1)  # type: ignore[no-any-return]
+    return result if axis is None else result.swapaxes(axis, -1)
 
 
 def _sort(value: Any, axis: int | None = -1) -> Traced:

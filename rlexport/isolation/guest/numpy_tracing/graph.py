@@ -220,4 +220,8 @@ def is_library(file: str) -> bool:
 
 
 def is_framework(file: str) -> bool:
-    return any(f"-packages{os.sep}{name}{os.sep}" in file for name in ("gym", "gymnasium", "ray", "tree"))
+    """Return whether a file is Gym's, Gymnasium's or Ray's. Ray's examples count as the user's."""
+    is_inside = any(
+        f"-packages{os.sep}{name}{os.sep}" in file for name in ("gym", "gymnasium", "ray", "tree")
+    )
+    return is_inside and f"rllib{os.sep}examples" not in file

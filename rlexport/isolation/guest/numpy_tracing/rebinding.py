@@ -46,7 +46,7 @@ class Forbidden:
         vars(self).update(attributes, _what=what)
 
     def _stop(self, *_: Any, **__: Any) -> Any:
-        escape(self._what)
+        escape(vars(self)["_what"])
 
     __getattr__ = __setattr__ = __call__ = __getitem__ = __setitem__ = __contains__ = _stop
     __iter__ = __next__ = __len__ = __bool__ = __float__ = __index__ = __array__ = __eq__ = _stop
@@ -103,7 +103,7 @@ class _NumberType(type):
         return hash(cls.real)
 
 
-_STAND_INS = {
+_STAND_INS: dict[type, Any] = {
     kind: _NumberType(kind.__name__, (), {"real": kind, "dtype": np.dtype(kind)}) for kind in _NUMBER_TYPES
 }
 

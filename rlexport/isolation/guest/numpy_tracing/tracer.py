@@ -55,7 +55,7 @@ class Tracer:
         )
         return self._leaf(("state", *path), initial.shape, initial.dtype)
 
-    def keep(self, path: Path, value: Traced) -> None:
+    def keep(self, path: Path, value: Any) -> None:
         self._next_state[("state", *path)] = value
 
     def _leaf(
@@ -64,7 +64,9 @@ class Tracer:
         dtype = np.dtype(dtype)
         if bounds is None:  # A Box's bounds don't count, since an environment may exceed them.
             limits = np.iinfo(dtype) if dtype.kind in "iu" else None
-            bounds = (limits.min, limits.max) if limits else (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+            bounds = (
+                (limits.min, limits.max) if limits else (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+            )
         return from_operation(self._graph.add("input", (), shape, held_as(dtype), path, bounds), dtype, form)
 
     def run(
@@ -167,7 +169,7 @@ def _origin(error: Exception) -> tuple[str, bool]:
     return place, is_raise and not is_library(code.co_filename)
 
 
-def joined(condition: Traced, first: Any, second: Any) -> Any:
+def joined(condition: Any, first: Any, second: Any) -> Any:
     """Return the first nest where the condition holds, and else the second."""
     ones, others = nests.flatten(first), nests.flatten(second)
     shapes = [[(path, leaf.shape) for path, leaf in side.items()] for side in (ones, others)]
@@ -190,7 +192,7 @@ def as_result(value: Any, space: Any) -> Any:
     def traced(leaf: Any) -> Traced:
         if isinstance(leaf, (int, float, np.generic)) and not is_traced(leaf):
             return like(leaf, leaf)
-        return leaf.copy() if is_traced(leaf) else as_traced(leaf).copy()  # type: ignore[no-any-return]
+        return leaf.copy() if is_traced(leaf) else as_traced(leaf).copy()
 
     return by_space(traced, value, space)
 

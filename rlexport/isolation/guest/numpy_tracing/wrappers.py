@@ -22,7 +22,7 @@ from ..envs.wrapping import is_gyms, running_statistics, wrappers_of
 from ..errors import Refusal
 from ..spaces import from_gym
 from ..tracing import nests
-from .arrays import ARRAY, as_traced, where
+from .arrays import as_traced, where
 from .functions import convert
 from .graph import Escape, escape
 from .program import Program, RecordedCall
@@ -280,7 +280,7 @@ class _Folding:
             earlier = where(self._tracer.steps() > 0, earlier, now)
         every = np.concatenate([earlier, now])
         self._tracer.keep(name, every[1:].copy())
-        return every.as_form(ARRAY)
+        return every
 
 
 _ROWS: dict[str, Callable[..., Any]] = {
@@ -429,7 +429,8 @@ def _root_name(node: Any) -> str | None:
 
 def _simulators_objects(env: Any) -> set[int]:
     """Return the ids of the arrays, containers and objects that the simulator holds, but for its config."""
-    found, level = set(), [env]
+    found: set[int] = set()
+    level = [env]
     for _ in range(3):
         entries = [
             pair
@@ -577,7 +578,7 @@ def _play(
         for action in remaining:
             calls: list[RecordedCall] = []
             with suppress(Exception):
-                observation, reward, endings = outer.reset(), 0.0, []
+                observation, reward, endings = outer.reset(), 0.0, [False]
                 observation = observation[0] if returns_info else observation
                 while len(calls) < _EPISODE_STEPS and not any(endings):
                     inputs = {**tap.seen, "action": by_space(np.array, action, outer.action_space)}

@@ -18,6 +18,7 @@ from .release import stay_local
 from .replay import Finished, Script
 from .restoring import restore
 from .unpickling import Loader
+from .wrapping import wrapped
 
 
 def main(request: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +36,8 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
         take_the_mode(request["algorithm"])
     request["spaces"] = {name: tuple(map(to_gym, pair)) for name, pair in request["spaces"].items()}
     script, loader = Script(request["episodes"]), Loader()
+    if request["wrappers"]:
+        script.wrap = lambda env, config: wrapped(env, request["wrappers"], config, request["after_wrapper"])
     loader.stand_in_for_rllibs_pickle()
     restored = restore(Path(request["checkpoint"]), loader)
     # Only the RLModule stack needs torch for certain.

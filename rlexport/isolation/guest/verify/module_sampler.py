@@ -42,7 +42,14 @@ def play(
 ) -> None:
     config, folders = _config(restored, request), dict(restored.folders)
     pipelines = _pipeline_folders(restored, config)
+    script.env_config = dict(config.env_config or {})
     vars(config).update(_ALONE)
+    if request["after"] and pipelines:
+        _begin_after(
+            request["after"], config, loader.file(pipelines["env_to_module_connector"] / CONSTRUCTOR)
+        )
+    if request["raw_actions"]:
+        vars(config).update(_module_to_env_connector=None, normalize_actions=False, clip_actions=False)
     entries = list(dict.fromkeys(episode["policy"] for episode in script.episodes))
     is_whole = restored.config is not None
     if not is_whole and len(folders) == len(entries) == 1:  # A module saved alone does not know its id.
@@ -70,6 +77,22 @@ def play(
     with torch.no_grad():
         while True:
             runner.sample(num_episodes=1, explore=False)
+
+
+def _begin_after(name: str, config: Any, saved: dict[str, Any]) -> None:
+    """Make the config build only the connectors after the named one, whose own code may be absent."""
+    listed, make = saved["ctor_args_and_kwargs"][1].get("connectors"), config._env_to_module_connector
+
+    def later(*arguments: Any) -> list[Any]:
+        if listed is None:  # Before Ray 2.39, only the config's function knows them.
+            made = lookup("utils:force_list")(make(*arguments))
+            return list(made[[type(item).__name__ for item in made].index(name) + 1 :])
+        last = max(at for at, item in enumerate(listed) if item[0].__name__ == name)
+        return [kind(*args, **kwargs) for kind, args, kwargs in listed[last + 1 :]]
+
+    vars(config).update(
+        _env_to_module_connector=later, add_default_connectors_to_env_to_module_pipeline=listed is None
+    )
 
 
 def _module(folder: Path, loader: Loader) -> Any:
@@ -160,6 +183,8 @@ def _multi_agent_runner(
     served = {agent: _modules_of(config, agent) for agent in spaces}
     for episode in script.episodes:
         episode["agent"], episode["module"] = _agent_and_module(episode["policy"], request, spaces, served)
+    for episode in script.episodes if request["after"] else ():
+        spaces[episode["agent"]] = given[episode["policy"]][0], spaces[episode["agent"]][1]
     played = dict.fromkeys(episode["module"] for episode in script.episodes)
     require_restored(list(played), list(folders), [])
     modules = {name: _module(folders[name], loader) for name in played}

@@ -177,12 +177,15 @@ def _construct(algorithm: Any, config: dict[str, Any]) -> Any:
 
 def _config(algorithm: Any, saved: Saved, script: Script, request: dict[str, Any]) -> dict[str, Any]:
     known, spaces = defaults(algorithm), request["spaces"]
+    script.env_config = with_settings(saved.config, request["settings"]).get("env_config") or {}
     config = {
         key: value
         for key, value in with_settings(saved.config, request["settings"]).items()
         if key not in _LEFT_OUT and not key.startswith("evaluation_") and (key in known or RELEASE >= (2, 2))
     }
     config.update({key: value for key, value in _ALONE.items() if known.get(key, -1) != -1})
+    if request["after"]:  # The observations are the custom preprocessor's already.
+        config["model"] = {**config.get("model", {}), "custom_preprocessor": None}
     if not saved.config:  # This is no guess: another framework could not load these weights.
         framework = {"framework": request["framework"], "use_pytorch": request["framework"] == "torch"}
         config.update({key: value for key, value in framework.items() if key in known})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
@@ -28,6 +28,8 @@ class Script:
     def __init__(self, episodes: list[dict[str, Any]]) -> None:
         Script.current = self
         self.episodes = episodes
+        self.wrap: Callable[[Any, dict[str, Any]], Any] | None = None  # Takes a replay and the env_config.
+        self.env_config: dict[str, Any] = {}
         self.rewind()
 
     def rewind(self) -> None:
@@ -100,8 +102,17 @@ def _ordered(value: Any, path: tuple[Any, ...], orders: dict[tuple[Any, ...], li
 
 def registered(kind: type, script: Script, spaces: Any) -> str:
     """Register such an environment, and return the name under which RLlib finds it."""
-    register_env("rlexport-replay", lambda _: kind(script, spaces))
+    if script.wrap and kind is not SingleAgentReplay:
+        raise Refusal(
+            "unsupported", "--against can't check wrappers in a multi-agent run. Use `rlexport eval`."
+        )
+    register_env("rlexport-replay", lambda _: _made(kind, script, spaces))
     return "rlexport-replay"
+
+
+def _made(kind: type, script: Script, spaces: Any) -> Any:
+    env = kind(script, spaces)
+    return script.wrap(env, script.env_config) if script.wrap else env
 
 
 class SingleAgentReplay(gym.Env):  # type: ignore[misc]

@@ -32,6 +32,7 @@ _POLICY_FILTERS = (
     "ConcurrentMeanStdObservationFilterAgentConnector",
 )
 _FILTER = "ray.rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter"
+_RLLIBS = ("ray.rllib.connectors.", "ray.rllib.algorithms.")
 _RESHAPING = {"FlattenObservations", "FrameStacking", "PrevActionsPrevRewards"}
 _PIPELINES = (
     "ray.rllib.connectors.connector_pipeline_v2.ConnectorPipelineV2",
@@ -102,7 +103,8 @@ def _is_live(folder: Path, saved: list[Path], has_own: bool) -> bool:
     another connector records its result, which is bounded by its clip value, as the space that it takes.
     """
     if folder.name != "MeanStdFilter":
-        return has_own or folder.name not in _RESHAPING
+        is_custom = not (class_name(read_constructor(folder)[0]) or "").startswith(_RLLIBS)
+        return has_own or not (is_custom or folder.name in _RESHAPING)
     limit = next(iter(_filters(folder).values())).clip or math.inf
     taken = (read_space(read_constructor(other)[1][0]) for other in saved if other != folder)
     boxes = (leaf for space in taken for _, leaf in leaves(space) if isinstance(leaf, Box))
@@ -137,7 +139,14 @@ def _walk(listed: Any, folder: Path, budget: Budget, depth: int) -> Iterator[Con
         has_filter |= name == _FILTER
         plain = plain_dict({"args": tuple(args), "kwargs": dict(kwargs)})
         filters = _filters(own_folder) if name == _FILTER else {}
-        yield Connector(name, dict(plain["kwargs"]), tuple(plain["args"]), filters)
+        state = {} if name.startswith(_RLLIBS) else _state(folder, own_folder.name)
+        yield Connector(name, dict(plain["kwargs"]), tuple(plain["args"]), filters, state)
+
+
+def _state(pipeline: Path, name: str) -> dict[str, Any]:
+    files = (state_file(folder, "state") for folder in subfolders(pipeline) if folder.name == name)
+    file = next(files, None)
+    return plain_dict(load_dict(file)) if file else {}
 
 
 def _filters(folder: Path) -> dict[str | None, Filter]:

@@ -33,6 +33,7 @@ class Connector:
     arguments: dict[str, Any] = field(default_factory=dict)  # Keyword arguments or stored parameters.
     positional: tuple[Any, ...] = ()
     filters: dict[str | None, Filter] = field(default_factory=dict)  # By agent id; None for the only agent.
+    state: dict[str, Any] = field(default_factory=dict)  # What a custom connector's `get_state` gave.
 
 
 @dataclass

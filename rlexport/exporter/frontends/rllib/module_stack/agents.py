@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rlexport.errors import Error, brief, listing, shell_word
-from rlexport.exporter.frontends.rllib.context import Context
-from rlexport.exporter.frontends.rllib.module_stack.connectors import module_input
+from rlexport.exporter.frontends.rllib.context import BY_AGENT, Context
+from rlexport.exporter.frontends.rllib.module_stack.connectors import is_built_in, module_input
 from rlexport.exporter.frontends.rllib.notes import Notes
 
 
@@ -32,12 +32,17 @@ def roles(context: Context) -> list[Role]:
             "bad-argument",
             f"--agent names {listing(unknown)}, and the checkpoint's agents are {listing(every)}.",
         )
+    if not all(map(is_built_in, connectors)):
+        _fits(
+            context, every[0]
+        )  # This traces the user's connectors, which shows whether they tell agents apart.
+    differ = bool(own_filters) or BY_AGENT in context.traces
     agents = stated or _guess(
-        context, [agent for agent in every if agent not in context.options.agents], bool(own_filters)
+        context, [agent for agent in every if agent not in context.options.agents], differ
     )
-    if len(agents) > 1 and (own_filters or not _interchangeable(context, agents)):
+    if len(agents) > 1 and (differ or not _interchangeable(context, agents)):
         return [Role(agent, agent, (agent,)) for agent in agents]
-    serves = agents if stated or own_filters else _paired(context)
+    serves = agents if stated or differ else _paired(context)
     return [Role(policy_id, agents[0], tuple(serves))]
 
 
@@ -135,7 +140,7 @@ def _fits(context: Context, agent: str) -> bool:
     if spaces is None:
         return True
     try:
-        module_input(dataclasses.replace(context, notes=Notes()), spaces, agent, {})
+        module_input(dataclasses.replace(context, notes=Notes(), traced={}), spaces, agent, {})
     except Error:
         return False
     return context.stored.model_action_space in (None, spaces[1])

@@ -1,31 +1,32 @@
-"""The built-in env-to-module connectors, in their stored order."""
+"""The env-to-module connectors, in their stored order. RLlib's own are rows of a table, and others are traced."""
 
-from dataclasses import dataclass
-from functools import partial
+import json
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rlexport.errors import Error, brief
+from rlexport.errors import Error, brief, shell_word
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
 from rlexport.exporter.frontends.rllib.settings import ABSENT, whole
+from rlexport.exporter.frontends.rllib.spaces import given_spaces
 from rlexport.exporter.graph.layers import shape_mismatch
 from rlexport.exporter.graph.transforms import (
     Feature,
     Features,
-    Transform,
-    apply_transforms,
     flatten_observation,
+    map_features,
     members,
     observed,
     previous_actions_and_rewards,
     stack_frames,
 )
+from rlexport.exporter.safe_load.stubs import short_name
 from rlexport.formats.spaces import Array, Box, Discrete, Space, SpacePair, leaves
 
 _FILTER_CLIP = 10  # MeanStdFilter's default.
 _COPIES_OBSERVATION = "AddObservationsFromEpisodesToBatch"
-# These move data about and change none of it. Actions are scaled in `scaling`.
+# These move data about and change none of it. Actions are scaled in `actions.py`.
 _PLUMBING = {
     _COPIES_OBSERVATION, "AddTimeDimToBatchAndZeroPad", "AddStatesFromEpisodesToBatch", "AgentToModuleMapping",
     "BatchIndividualItems", "NumpyToTensor", "WriteObservationsToEpisodes", "AddIsFirstsToBatch", "GetActions",
@@ -59,39 +60,96 @@ class _Pipeline:
 
 
 def _kind(connector: Connector) -> str:
-    return connector.name.rpartition(".")[2].lstrip("_")
+    return short_name(connector.name).lstrip("_")
 
 
 def is_built_in(connector: Connector) -> bool:
     return connector.name.startswith("ray.rllib.") and _kind(connector) in {*_PLUMBING, *_STEPS}
 
 
+def skipped_connectors(context: Context) -> list[Connector]:
+    """Return the connectors that the caller applies: those up to the one that --after names, or all."""
+    listed, settings = context.stored.observation_connectors or [], context.settings
+    if not all(map(is_built_in, listed)) and settings.is_null("env_to_module_connector"):
+        return [item for item in _in_order(context) if _changes_observation(item)]
+    if not any(context.options.after in (item.name, _kind(item), short_name(item.name)) for item in listed):
+        return []
+    ordered = _in_order(context)
+    named = [context.options.after in (item.name, _kind(item), short_name(item.name)) for item in ordered]
+    return ordered[: max((at + 1 for at, is_named in enumerate(named) if is_named), default=0)]
+
+
+def applied_connectors(context: Context) -> list[Connector]:
+    skipped = skipped_connectors(context)
+    return [item for item in _in_order(context) if not any(item is other for other in skipped)]
+
+
+def _changes_observation(connector: Connector) -> bool:
+    return _kind(connector) in _STEPS or not is_built_in(connector)
+
+
+def input_space(context: Context, spaces: SpacePair, agent: str | None) -> Space:
+    """Return what the artifact takes: the environment's space, or that of the last skipped connector's output."""
+    skipped = [item for item in skipped_connectors(context) if _changes_observation(item)]
+    if not skipped:
+        return spaces[0]
+    if given := given_spaces(context):
+        return given[0]
+    later = [item for item in applied_connectors(context) if _changes_observation(item)]
+    space = context.stored.model_observation_space
+    if space and not later:
+        return space
+    if isinstance(space, Box) and all(is_built_in(item) and item.filters for item in later):
+        return Box(space.shape, space.dtype if space.is_float else "float32")
+    if context.options.code and len(skipped) == 1 and not is_built_in(skipped[0]):
+        from rlexport.exporter.frontends.rllib.custom_steps import declared_space
+
+        return declared_space(context, skipped[0], spaces, agent)
+    raise Error(
+        "needs-spaces",
+        f"Nothing records what {_kind(skipped[-1])} gives. Name its code with --code, or give that as the "
+        "observation space with --spaces FILE.",
+    )
+
+
 def module_input(
     context: Context, spaces: SpacePair, agent: str | None, training: dict[str, Array]
 ) -> Features:
     """Return what the module gets of an agent's observation, after the connectors."""
-    features = apply_transforms(observed(spaces[0]), _transforms(context, spaces[1], agent, training))
-    _check_input(context, features)
-    return features
-
-
-def _transforms(
-    context: Context, action_space: Space, agent: str | None, training: dict[str, Array]
-) -> list[Transform]:
-    """Return a transform for each connector that changes the observation."""
-    pipeline, transforms = _Pipeline(context, agent, action_space, training), list[Transform]()
-    in_batch = None
-    for connector in _in_order(context):
+    pipeline = _Pipeline(context, agent, spaces[1], training)
+    features = kept = observed(input_space(context, spaces, agent))
+    in_batch: str | None = None  # The connector that put the observation into the batch.
+    history, moved = None, None
+    for connector in applied_connectors(context):
         kind = _kind(connector)
-        if kind in _STEPS:
+        if not is_built_in(connector):
+            from rlexport.exporter.frontends.rllib import custom_steps
+
+            if moved:
+                raise Error(
+                    "unsupported", f"The connector {kind} after {moved} is not supported. Add --after {kind}"
+                )
+            history = history or custom_steps.History(spaces[1])
+            features, edits_batch = custom_steps.observation_connector(
+                context, connector, features, history, agent, is_in_batch=bool(in_batch)
+            )
+            in_batch = in_batch or (kind if edits_batch else None)
+        elif kind in _STEPS:
             # Once the batch has the observation, a connector that edits the episode no longer reaches the module.
             edits_batch = kind != "MeanStdFilter" and not context.settings.rule("connectors_edit_episodes")
             if in_batch == "FrameStacking" or (in_batch and (kind == "FrameStacking" or not edits_batch)):
                 raise Error("unsupported", f"The connector {kind} after {in_batch} is not supported.")
-            transforms.append(partial(_STEPS[kind], pipeline, connector))
-        if kind in (_COPIES_OBSERVATION, "FrameStacking"):
+            features = _STEPS[kind](pipeline, connector, features)
+        elif kind != "WriteObservationsToEpisodes" and kind != _COPIES_OBSERVATION:
+            moved = moved or kind
+        if kind in (_COPIES_OBSERVATION, "FrameStacking") and is_built_in(connector):
             in_batch = in_batch or kind
-    return transforms
+        if not in_batch or kind == "WriteObservationsToEpisodes":
+            kept = features
+    if history:
+        history.finish(kept)
+    _check_input(context, features)
+    return features
 
 
 def _in_order(context: Context) -> list[Connector]:
@@ -101,8 +159,17 @@ def _in_order(context: Context) -> list[Connector]:
         return []
     if stored.connectors_in_order:
         return stored.observation_connectors
-    steps = {_kind(item): item for item in stored.observation_connectors if _kind(item) in _STEPS}
+    steps = {_kind(item): item for item in stored.observation_connectors if _changes_observation(item)}
     order = list(_STEPS)
+    if not all(map(is_built_in, steps.values())):
+        order = context.settings.get("connectors.order", list(steps) if len(steps) == 1 else None)
+        if not isinstance(order, list) or sorted(map(str, order)) != sorted(steps):
+            raise Error(
+                "needs-settings",
+                "This release did not save the order of its connectors. List them as they ran: "
+                f"--set {shell_word('connectors.order=' + json.dumps(list(steps)))}",
+            )
+        return [steps[kind] for kind in order]
     if "MeanStdFilter" in steps:
         # The statistics have the shape of what the filter saw.
         means = (
@@ -119,7 +186,7 @@ def _in_order(context: Context) -> list[Connector]:
 
 def _require_no_connectors(context: Context) -> None:
     settings = context.settings
-    if settings.is_given("env_to_module_connector") and settings.stated("env_to_module_connector") is None:
+    if settings.is_null("env_to_module_connector"):
         return
     if maker := context.stored.config.get("_env_to_module_connector"):
         raise Error(
@@ -173,7 +240,23 @@ def _filter(pipeline: _Pipeline, connector: Connector, features: Features) -> Fe
         whose = "" if pipeline.agent is None else f" for the agent {brief(pipeline.agent)}"
         raise Error("no-weights", f"The checkpoint's MeanStdFilter has no statistics{whose}.")
     again = sum(name.endswith(".count") for name in pipeline.training)
-    return apply_filter(features, stored, pipeline.context, pipeline.training, "filter" + "_again" * again)
+    features = apply_filter(
+        features, stored, pipeline.context, pipeline.training, "filter" + "_again" * again
+    )
+    return _bounded(features, -stored.clip, stored.clip) if stored.clip else features
+
+
+def _bounded(features: Features, low: float, high: float) -> Features:
+    """Give each Box the bounds that RLlib declares, since a custom connector after this one may use them."""
+
+    def bounded(item: Feature) -> Feature:
+        return (
+            replace(item, leaf=Box(item.leaf.shape, item.leaf.dtype, low, high))
+            if isinstance(item.leaf, Box)
+            else item
+        )
+
+    return map_features(features, bounded)
 
 
 def _stack_frames(pipeline: _Pipeline, connector: Connector, features: Features) -> Features:
@@ -192,7 +275,11 @@ def _add_history(pipeline: _Pipeline, connector: Connector, features: Features) 
         for name in ("n_prev_actions", "n_prev_rewards")
     )
     history = previous_actions_and_rewards(pipeline.action_space, actions, rewards)
-    return {"_orig_obs": features, **{f"prev_n_{name}": feature for name, feature in history.items()}}
+    added = {
+        f"prev_n_{name}": _bounded(item, 0, 1) if name == "actions" else item
+        for name, item in history.items()
+    }
+    return {"_orig_obs": features, **added}
 
 
 # In the order that is taken where the files record none.

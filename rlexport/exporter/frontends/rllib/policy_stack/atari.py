@@ -22,6 +22,8 @@ def atari_wrappers(context: Context, space: Space) -> tuple[Space, list[Wrapper]
     name = context.options.env if isinstance(context.options.env, str) else context.checkpoint.env or ""
     if not isinstance(space, Box) or len(space.shape) < 2 or FAMILIES[settings.algorithm] == "evolution":
         return space, []
+    if settings.get("model.custom_preprocessor", None):
+        return space, []
     connectors = [connector.name for connector in context.stored.observation_connectors or []]
     signs = "ClipRewardAgentConnector" in connectors and settings.get("clip_rewards", None) is None
     sure = signs or bool(_SURELY_ATARI.fullmatch(name))

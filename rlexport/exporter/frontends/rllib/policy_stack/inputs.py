@@ -25,7 +25,9 @@ from rlexport.exporter.graph.transforms import (
     members,
     numbers,
     observed,
+    space_of,
 )
+from rlexport.exporter.safe_load.stubs import class_name, short_name
 from rlexport.formats.spaces import Array, Box, Discrete, MultiDiscrete, Space
 
 CONNECTORS = {
@@ -38,7 +40,7 @@ _RAM, _SCREEN = (128,), (210, 160, 3)
 
 @dataclass(frozen=True)
 class ModelInput:
-    space: Space  # The environment's.
+    space: Space  # The environment's, or that of a custom preprocessor's output.
     parts: Features  # What a model finds under "obs": nested again, if the preprocessor flattened it.
     whole: Node | None  # As one tensor. None for a nested or discrete observation with the preprocessor off.
     reward: Node
@@ -52,7 +54,13 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
     _require_no_observation_function(context)
     parts, stored_filter = observed(space), _filter(context)
     preprocesses = not wrapped and _preprocesses(context)
-    if preprocesses:
+    if preprocesses and (name := preprocessor_name(context)):
+        if context.options.after not in (name, short_name(name)):
+            from rlexport.exporter.frontends.rllib import custom_steps
+
+            parts = custom_steps.preprocessor(context, name, parts)
+        space = space_of(parts)
+    elif preprocesses:
         preprocessor = partial(map_features, change=partial(_preprocess, context))
         parts = apply_transforms(parts, [partial(in_slots, context, space), preprocessor])
     is_joined, slots = preprocesses and not isinstance(parts, Feature), members(parts, sort=False)
@@ -72,6 +80,12 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
         return ModelInput(space, result, whole if is_plain else None, _reward(context))
     pieces = dict(zip(map(id, slots), _pieces(whole, slots), strict=True))
     return ModelInput(space, map_features(parts, lambda slot: pieces[id(slot)]), whole, _reward(context))
+
+
+def preprocessor_name(context: Context) -> str | None:
+    """Return what the config calls the user's preprocessor, which takes the place of RLlib's."""
+    value = None if context.stored.module_class else context.settings.get("model.custom_preprocessor", None)
+    return class_name(value) if value else None
 
 
 def _require_no_observation_function(context: Context) -> None:

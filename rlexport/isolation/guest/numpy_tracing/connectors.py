@@ -1,0 +1,318 @@
+"""Tracing a custom connector or preprocessor, and recording its live answers."""
+
+from __future__ import annotations
+
+import copy
+import dis
+import inspect
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Callable
+
+import numpy as np
+
+from ..errors import Refusal
+from ..project import open_code
+from ..spaces import from_gym, to_gym
+from ..tracing import nests
+from ..tracing.configs import revive
+from .episodes import MAX_LOOKBACK, Episode, TeamEpisode, is_users_call, rllib
+from .graph import Escape, escape
+from .program import Program, RecordedCall
+from .rebinding import Forbidden
+from .tracer import Tracer, as_result, by_space
+
+_SIDE_BY_SIDE = 3  # Episodes in one live call, so that a connector that mixes them shows.
+_EPISODE_STEPS = 16
+_SPACE_ARGUMENTS = ("input_observation_space", "input_action_space")
+_MODULE_OUTPUTS = ("action_dist_inputs", "action_logp", "vf_preds", "state_out", "embeddings")
+
+
+@dataclass
+class ConnectorRequest:
+    """Spaces are in the spec's JSON form, and values as `tracing/configs.py` has them."""
+
+    code: list[str]
+    name: str
+    column: str  # "obs" or "actions". For a preprocessor it is empty.
+    observation_space: dict[str, Any]
+    action_space: dict[str, Any]
+    arguments: dict[str, Any] = field(default_factory=dict)  # For a preprocessor, the model's config.
+    positional: tuple[Any, ...] = ()
+    state: Any = None
+    agents: list[str] = field(default_factory=list)  # The one that is traced comes first.
+    module: str | None = None
+    is_in_batch: bool = False  # Whether an earlier connector has copied the observation to the batch.
+    is_scaled: bool = False  # Whether a later connector makes `actions_for_env` of `actions`.
+    only_space: bool = False
+
+
+@dataclass
+class TracedConnector:
+    """The program's input `given` is the observation or the action, and its output is `result`."""
+
+    space: dict[str, Any]  # That the code declares for its result.
+    assumptions: list[str] = field(default_factory=list)
+    unrecorded: list[str] = field(
+        default_factory=list
+    )  # The constructor's arguments that got their defaults.
+    program: Program | None = None
+    edits_batch: bool = False  # Whether the result is in the batch, and the episode keeps what it had.
+    shows_agent: bool = False
+
+
+def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnector:
+    """`draw` gives a list of samples for each of some spaces."""
+    code = open_code(request.code, needs_tensorflow=False)
+    kind = code.find_class("ConnectorV2" if request.column else "Preprocessor", request.name)
+    arguments, positional, state = revive([request.arguments, request.positional, request.state], code)
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        step = (_Connector if request.column else _Preprocessor)(request, kind, arguments, positional, state)
+        result = TracedConnector(from_gym(step.space), unrecorded=step.unrecorded)
+        if not request.only_space:
+            try:
+                result.program = step.trace(result)
+            except Escape as error:
+                raise Refusal("unsupported", f"{error}.") from None
+            spaces = [from_gym(to_gym(space)) for space in (request.observation_space, request.action_space)]
+            result.program.episodes = step.record(*draw(spaces))
+    result.assumptions = code.assumptions
+    return result
+
+
+class _Preprocessor:
+    def __init__(self, request: ConnectorRequest, kind: Any, config: dict[str, Any], *_: Any) -> None:
+        self._request = request
+        self.unrecorded: list[str] = []
+        self._live = kind(to_gym(request.observation_space), {**rllib("models:MODEL_DEFAULTS"), **config})
+        self._live.check_shape = lambda _: None  # It counts its calls.
+        shape = tuple(int(size) for size in self._live.shape)
+        self.space = to_gym(
+            {"type": "Box", "shape": shape, "dtype": "float32", "low": -np.inf, "high": np.inf}
+        )
+
+    def trace(self, _: TracedConnector) -> Program:
+        tracer = Tracer()
+        given = tracer.input(("given",), self._request.observation_space)
+        found = tracer.run(
+            lambda item: as_result(self._live.transform(item), None), given, owners=[self._live]
+        )
+        return tracer.program({"result": found})
+
+    def record(self, observations: list[Any], _: list[Any]) -> list[list[RecordedCall]]:
+        calls = []
+        for item in observations:
+            with suppress(Exception):  # It may reject what its environment never gives.
+                result = np.array(self._live.transform(copy.deepcopy(item)))
+                calls.append([RecordedCall(nests.flatten({"given": item}), {("result",): result})])
+        return calls
+
+
+class _Connector:
+    def __init__(
+        self, request: ConnectorRequest, kind: Any, arguments: dict[str, Any], positional: Any, state: Any
+    ) -> None:
+        self._request, self._agent = request, next(iter(request.agents), None)
+        self._observed, self._acted = to_gym(request.observation_space), to_gym(request.action_space)
+        self.unrecorded = _unrecorded(kind, arguments, positional)
+        self._live = live = kind(*positional, **arguments)
+        live.input_action_space = self._for_all(request.action_space)
+        live.input_observation_space = self._for_all(request.observation_space)
+        if state:
+            live.set_state(state)
+        if self._own(live.action_space, self._acted) != self._acted:
+            raise Refusal("unsupported", "It changes the action space.")
+        is_observing = request.column == "obs"
+        self.space = self._own(live.observation_space, self._observed) if is_observing else self._acted
+        self._kept = (
+            self.space if is_observing else self._observed
+        )  # What the episode holds of earlier steps.
+
+    def _for_all(self, space: dict[str, Any]) -> Any:
+        agents = self._request.agents
+        return to_gym({"type": "Dict", "spaces": dict.fromkeys(agents, space)} if agents else space)
+
+    def _own(self, space: Any, otherwise: Any) -> Any:
+        members = getattr(space, "spaces", None)
+        if isinstance(members, dict) and self._agent in members:
+            return members[self._agent]
+        return otherwise if space is None else space
+
+    def trace(self, result: TracedConnector) -> Program:
+        """Trace it as one that writes its result to the episode, or else as one that writes to the batch."""
+        try:
+            program = self._trace(result)
+            if not result.edits_batch or self._kept == self._observed:
+                return program
+        except Escape as first:
+            if self._kept == self._observed:
+                raise
+            self._kept = self._observed
+            with suppress(Escape):
+                program = self._trace(result)
+                if result.edits_batch:
+                    return program
+            raise first
+        self._kept = self._observed
+        return self._trace(result)
+
+    def _trace(self, result: TracedConnector) -> Program:
+        request, tracer, places = self._request, Tracer(), set()
+        is_observing = request.column == "obs"
+
+        def call(given: Any) -> Any:
+            in_episode = given if is_observing and not request.is_in_batch else None
+            spaces = {"observations": self._kept, "actions": self._acted}
+            episode = Episode(tracer, in_episode, spaces, self._agent, request.module)
+            key = ("episode", self._agent, request.module) if request.agents else ("episode",)
+            batch = _Batch({} if in_episode is not None else {request.column: {key: [given]}})
+            episodes = [TeamEpisode(episode, self._agent) if request.agents else episode]
+            batch = self._call(
+                batch, episodes, Forbidden("calls the RLModule"), Forbidden("uses `shared_data`")
+            )
+            result.shows_agent |= episode.shows_agent
+            found = self._in(batch, key)
+            places.add(found is not None)
+            if found is not None and episode.is_edited:
+                escape("writes observations to both the episode and the batch")
+            return as_result(episode.current if found is None else found, self.space)
+
+        given = tracer.input(("given",), request.observation_space if is_observing else request.action_space)
+        found = tracer.run(call, given, owners=[self._live])
+        if len(places) > 1:
+            raise Escape("it writes to the batch on some steps only")
+        result.edits_batch = places.pop()
+        return tracer.program({"result": found})
+
+    def _call(self, batch: Any, episodes: list[Any], module: Any, shared: Any) -> Any:
+        return self._live(
+            rl_module=module,
+            batch=batch,
+            episodes=episodes,
+            explore=False,
+            shared_data=shared,
+            metrics=_Metrics(),
+        )
+
+    def _in(self, batch: Any, key: tuple[Any, ...]) -> Any:
+        """Return what a batch holds for the module or the environment, or None."""
+        columns = [self._request.column] if self._request.column == "obs" else ["actions_for_env", "actions"]
+        for column in set(batch) - set(columns):
+            escape(f"adds the column {column!r} to the batch")
+        for column in columns[-1:] if self._request.is_scaled else columns:
+            if column in set(batch):
+                items = batch[column]
+                (item,) = items[key] if isinstance(items, dict) else items
+                return item
+        return None
+
+    def record(self, observations: list[Any], actions: list[Any]) -> list[list[RecordedCall]]:
+        rewards = np.random.RandomState(0).normal(0, 3, len(actions)).astype(np.float32).tolist()
+        rows = list(zip(observations, actions, rewards))
+        rows = [row for row in rows if self._play([[row]])]  # It may reject what its environment never gives.
+        episodes, size = [], _SIDE_BY_SIDE * _EPISODE_STEPS
+        for group in (rows[at : at + size] for at in range(0, len(rows), size)):
+            episodes += self._play([group[at::_SIDE_BY_SIDE] for at in range(min(_SIDE_BY_SIDE, len(group)))])
+        return episodes
+
+    def _play(self, scripts: list[list[Any]]) -> list[list[RecordedCall]]:
+        """Record the live connector on real episodes side by side, until one ends or it raises."""
+        request, is_observing = self._request, self._request.column == "obs"
+        names = {"agent_id": self._agent, "module_id": request.module} if request.agents else {}
+        episodes = [
+            rllib("env.single_agent_episode:SingleAgentEpisode")(
+                observation_space=self._observed, action_space=self._acted, **names
+            )
+            for _ in scripts
+        ]
+        keys = [
+            (item.id_, self._agent, request.module) if request.agents else (item.id_,) for item in episodes
+        ]
+        calls: list[list[RecordedCall]] = [[] for _ in scripts]
+        with suppress(Exception, Escape):
+            for rows in map(copy.deepcopy, zip(*scripts)):
+                inputs = []
+                for episode, (observation, action, reward) in zip(episodes, rows):
+                    episode.multi_agent_episode_id = episode.id_ if request.agents else None
+                    if len(episode.observations):
+                        episode.add_env_step(observation, action, reward)
+                    else:
+                        episode.add_env_reset(observation)
+                    inputs.append(
+                        {"given": observation if is_observing else action, **self._history(episode)}
+                    )
+                batch = {}
+                if request.is_in_batch or not is_observing:
+                    batch[request.column] = {key: [item["given"]] for key, item in zip(keys, inputs)}
+                recorded = [nests.flatten(copy.deepcopy(item)) for item in inputs]
+                batch = self._call(batch, episodes, None, {})
+                for own, episode, key, given in zip(calls, episodes, keys, recorded):
+                    found = self._in(batch, key)
+                    found = episode.get_observations(-1) if found is None else found
+                    own.append(
+                        RecordedCall(given, nests.flatten({"result": by_space(np.array, found, self.space)}))
+                    )
+        return [own for own in calls if own]
+
+    def _history(self, episode: Any) -> dict[str, Any]:
+        agos = range(1, min(len(episode), MAX_LOOKBACK) + 1)
+        observed = partial(by_space, np.array, space=self._kept)
+        return {
+            "observations": {ago: observed(episode.get_observations(-ago - 1)) for ago in agos},
+            "actions": {ago: episode.get_actions(-ago) for ago in agos},
+            "rewards": {ago: episode.get_rewards(-ago) for ago in agos},
+        }
+
+
+def _unrecorded(kind: Any, arguments: dict[str, Any], positional: Any) -> list[str]:
+    """Return the constructor's arguments that the checkpoint lacks. One that has no default is refused."""
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1 + len(positional) :]
+    names = []
+    for item in parameters:
+        if item.kind is item.VAR_KEYWORD:
+            names += [f"**{item.name}"] if _reads_keywords(kind.__init__, item.name) else []
+        elif item.kind is not item.VAR_POSITIONAL and item.name not in (*arguments, *_SPACE_ARGUMENTS):
+            if item.default is item.empty:
+                raise Refusal(
+                    "needs-settings",
+                    f"{kind.__name__} takes {item.name}, which the checkpoint does not record. "
+                    f"Give it with --set connectors.{kind.__name__}.{item.name}=VALUE.",
+                )
+            names.append(item.name)
+    return names
+
+
+def _reads_keywords(constructor: Any, name: str) -> bool:
+    """Return whether a constructor does more with its `**kwargs` than hand them on. RLlib records none of them."""
+    operands = [item.argval for item in dis.get_instructions(constructor) if "_FAST" in item.opname]
+    uses = sum(name == item or (isinstance(item, tuple) and name in item) for item in operands)
+    return uses > 1 and not constructor.__module__.startswith("ray.rllib.connectors.")
+
+
+class _Batch(dict):  # type: ignore[type-arg]
+    """A batch without the module's other outputs, which says so to code that asks for one."""
+
+    def _require_held(self, column: Any) -> None:
+        if column in _MODULE_OUTPUTS and "actions" in set(self) and is_users_call():
+            escape(f"uses the batch's {column!r}")
+
+    def __missing__(self, column: Any) -> Any:
+        self._require_held(column)
+        raise KeyError(column)
+
+    def __contains__(self, column: Any) -> bool:
+        self._require_held(column)
+        return super().__contains__(column)
+
+    def get(self, column: Any, default: Any = None) -> Any:
+        return self[column] if column in self else default  # noqa: SIM401
+
+
+class _Metrics:
+    """A MetricsLogger that keeps nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *_, **__: None) if name.startswith("log_") else escape("reads RLlib's metrics")

@@ -1,0 +1,314 @@
+"""With --wrappers, an artifact acts on the bare environment as the plain one does on the wrapped."""
+
+import json
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+
+import rlexport
+from rlexport.runtime.policy import Policy
+from tests.cases import CARTPOLE, Case, assert_same, run_cli
+
+REMEMBERS = "2.61.0-ppo-torch-lstm-prev-action-reward"
+OLD_STACK = "1.7.0-ppo-tf-lstm-prev"
+
+
+class Plant(gym.Env):
+    def __init__(self, observation_space=None, action_space=None):
+        self.observation_space = observation_space or spaces.Box(-3, 3, (4,))
+        self.action_space, self.goal, self.sent = action_space or spaces.Discrete(2), np.zeros(4), []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        self.steps = 0
+        return self.observation_space.sample(), {"steps": 0}
+
+    def step(self, action):
+        self.steps += 1
+        self.sent.append(action)
+        reward = float(self.np_random.normal(0, 2))
+        return self.observation_space.sample(), reward, self.steps == 12, False, {"steps": self.steps}
+
+
+class AsTrained(gym.ObservationWrapper):
+    """Resizes any Box to the space that a fixture was trained on."""
+
+    def __init__(self, env, space):
+        super().__init__(env)
+        self.observation_space, self.size = space, spaces.flatdim(space)
+        self.mix = np.random.default_rng(0).normal(size=(spaces.flatdim(env.observation_space), self.size))
+
+    def observation(self, obs):
+        flat = spaces.flatten(self.env.observation_space, obs)
+        return spaces.unflatten(self.observation_space, np.tanh(flat @ self.mix / 9))
+
+
+def fitted(env, converted, name=CARTPOLE):
+    return AsTrained(env, rlexport.load(converted(name)).observation_space)
+
+
+def assert_acts_alike(plain: Policy, folded: Policy, make, bare_of=lambda env: env.unwrapped):
+    for seed in range(2):
+        env, expected = make(), []
+        (obs, _), reward, episode, done = env.reset(seed=seed), None, plain.episode(), False
+        while not done:
+            expected.append(episode.decide(obs, reward))
+            obs, reward, done, _, _ = env.step(expected[-1].action)
+        bare = bare_of(make())
+        (obs, _), reward, episode = bare.reset(seed=seed), None, folded.episode()
+        for decision in expected:
+            found = episode.decide(obs, reward)
+            assert_same(found.dist_inputs, decision.dist_inputs)
+            obs, reward, *_ = bare.step(found.action)
+        for pair in zip(bare.unwrapped.sent, env.unwrapped.sent, strict=True):
+            assert_same(*pair)
+
+
+def check(make, converted, tmp_path, name=CARTPOLE, **options):
+    artifact = Case(name).convert(tmp_path / "out", wrappers=make, **options)
+    assert_acts_alike(rlexport.load(converted(name)), rlexport.load(artifact), make)
+    return artifact
+
+
+def refusal(make, tmp_path, name=CARTPOLE, **options):
+    with pytest.raises(rlexport.Error) as caught:
+        Case(name).convert(tmp_path / "out", wrappers=make, **options)
+    return caught.value
+
+
+def normalized(env, count=500):
+    env = wrappers.NormalizeObservation(env)
+    env.obs_rms.mean[:], env.obs_rms.var[:], env.obs_rms.count = 0.5, 3, count
+    env.update_running_mean = False
+    return env
+
+
+NESTED = spaces.Dict(
+    b=spaces.Discrete(3), a=spaces.Tuple([spaces.Box(0, 1, (2,)), spaces.MultiDiscrete([2, 3])])
+)
+IMAGE = spaces.Box(0, 255, (6, 5, 3), np.uint8)
+BOUNDED = spaces.Box(np.float32([-1, 2]), np.float32([3, 5]))
+
+
+def two_choices(env):
+    table = np.float32([[-9, 0.5], [0.25, 9]])
+    return wrappers.TransformAction(env, lambda choice: table[choice], spaces.Discrete(2))
+
+
+STOCK = {
+    "normalize": lambda: normalized(Plant()),
+    "stack": lambda: wrappers.FrameStackObservation(Plant(), 3),
+    "stack of zeros": lambda: wrappers.FrameStackObservation(Plant(BOUNDED), 2, padding_type="zero"),
+    "stack of a Dict": lambda: wrappers.FrameStackObservation(
+        wrappers.FilterObservation(Plant(NESTED), ["b"]), 2
+    ),
+    "two stacks": lambda: wrappers.FrameStackObservation(wrappers.FrameStackObservation(Plant(), 2), 2),
+    "delay": lambda: wrappers.DelayObservation(Plant(), 2),
+    "time": lambda: wrappers.TimeAwareObservation(wrappers.TimeLimit(Plant(), 50), normalize_time=True),
+    "flatten": lambda: wrappers.FlattenObservation(Plant(NESTED)),
+    "grey": lambda: wrappers.FrameStackObservation(wrappers.GrayscaleObservation(Plant(IMAGE)), 2),
+    "rescale": lambda: wrappers.DtypeObservation(
+        wrappers.RescaleObservation(Plant(), np.float32(0), np.float32(1)), np.float64
+    ),
+    "reshape": lambda: wrappers.ReshapeObservation(Plant(), (2, 2)),
+    "discretize": lambda: wrappers.DiscretizeObservation(Plant(BOUNDED), 3),
+    "lambda": lambda: wrappers.TransformObservation(
+        Plant(), lambda obs: np.array([math.sin(x) for x in obs]), None
+    ),
+    "clip": lambda: two_choices(wrappers.ClipAction(Plant(action_space=BOUNDED))),
+    "rescale the action": lambda: two_choices(
+        wrappers.RescaleAction(Plant(action_space=BOUNDED), np.float32(-1), np.float32(1))
+    ),
+    "discretize the action": lambda: wrappers.DiscretizeAction(
+        Plant(action_space=spaces.Box(-1, 2, (1,))), 2
+    ),
+}
+
+
+@pytest.mark.parametrize("inner", STOCK.values(), ids=STOCK)
+def test_gymnasiums_wrappers(inner, converted, tmp_path):
+    check(lambda: wrappers.RecordEpisodeStatistics(fitted(inner(), converted)), converted, tmp_path)
+
+
+class Mirrored(gym.Wrapper):
+    """Does it all in `step`, and treats the first observation otherwise."""
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return obs * 0.5, info
+
+    def step(self, action):
+        obs, reward, *endings, info = self.env.step({0: 1, 1: 0}[int(action)])
+        info["mirrored"] = True
+        return obs[::-1] + reward, reward + 1, *endings, info
+
+
+class Shaped(gym.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.last = obs
+        return obs, reward - info["steps"] - self.unwrapped.goal[0], terminated, truncated, info
+
+
+def test_a_wrapper_with_its_own_step(converted, tmp_path):
+    check(lambda: Shaped(fitted(Mirrored(Plant()), converted)), converted, tmp_path)
+
+
+def remembering(wrap, converted, name):
+    return lambda: fitted(
+        wrap(Plant(action_space=rlexport.load(converted(name)).action_space)), converted, name
+    )
+
+
+@pytest.mark.parametrize("name", [REMEMBERS, OLD_STACK])
+def test_a_reward_wrapper_counts_where_the_policy_sees_the_reward(name, converted, tmp_path):
+    def wrap(env):
+        return wrappers.TransformReward(wrappers.ClipReward(env, -1, 1), lambda reward: 3 * reward + 2)
+
+    check(remembering(wrap, converted, name), converted, tmp_path, name)
+    error = refusal(remembering(Shaped, converted, name), tmp_path / "again", name)
+    assert "The policy sees the reward, and the wrapper Shaped" in error.message
+
+
+class Skip(gym.Wrapper):
+    def step(self, action):
+        for _ in range(2):
+            result = self.env.step(action)
+        return result
+
+
+@pytest.mark.parametrize("skip", [Skip, lambda env: wrappers.MaxAndSkipObservation(env, 2)])
+def test_the_artifact_begins_after_a_frame_skip(skip, converted, tmp_path):
+    def make():
+        return fitted(skip(normalized(Plant())), converted)
+
+    name = type(make().env).__name__
+    assert refusal(make, tmp_path, strict=True).message.endswith(f"Settle it with --after {name}")
+    artifact = Case(CARTPOLE).convert(tmp_path / "out", wrappers=make, strict=True, after=name)
+    assert_acts_alike(rlexport.load(converted(CARTPOLE)), rlexport.load(artifact), make, lambda env: env.env)
+    assert Case(CARTPOLE).convert(tmp_path / "assumed", wrappers=make).id == artifact.id
+
+
+class Escaping(gym.ObservationWrapper):
+    def __init__(self, env, change):
+        super().__init__(env)
+        self.change, self.shared = change, env.unwrapped.goal
+
+    def observation(self, obs):
+        return self.change(self, obs)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda self, obs: obs - self.unwrapped.goal, "looks at the simulator"),
+        (lambda self, obs: obs - self.shared, "looks at the simulator"),
+        (lambda self, obs: obs * (self.np_random.random() < 1), "draws a random number"),
+        (lambda self, obs: obs if obs[0] < 99 else self.observation_space.sample(), "draws a random number"),
+        (lambda self, obs: vars(self).setdefault("first", obs) + obs, "keeps a value in `first`"),
+    ],
+)
+def test_what_escapes_is_refused_and_the_advice_works(change, message, converted, tmp_path):
+    def make():
+        return fitted(Escaping(Plant(), change), converted)
+
+    error = refusal(make, tmp_path)
+    assert all(part in error.message for part in ("test_wrappers.py, line", message, "--after Escaping"))
+    folding = Case(CARTPOLE).convert(tmp_path / "out", wrappers=make, after="Escaping").spec["policies"]
+    assert folding["default_policy"]["folding"]["wrappers"] == ["AsTrained"]
+
+
+def test_a_lambda_that_sees_the_simulator(converted, tmp_path):
+    def make():
+        env = Plant()
+        return fitted(
+            wrappers.TransformObservation(env, lambda obs: obs * (env.steps < 10**6), None), converted
+        )
+
+    assert "looks at the simulator" in refusal(make, tmp_path).message
+
+
+WEATHER = [0.0]
+
+
+def test_a_value_that_the_simulator_changes_shows_in_real_episodes(converted, tmp_path):
+    class Windy(Plant):
+        def step(self, action):
+            WEATHER[0] += 1
+            return super().step(action)
+
+    def make():
+        return fitted(wrappers.TransformObservation(Windy(), lambda obs: obs + WEATHER[0], None), converted)
+
+    assert "does not answer as its trace does" in refusal(make, tmp_path).message
+
+
+@pytest.mark.parametrize(
+    "inner", [lambda: wrappers.NormalizeObservation(Plant()), lambda: normalized(Plant(), 2)]
+)
+def test_fresh_statistics_are_refused(inner, converted, tmp_path):
+    assert "NormalizeObservation are fresh" in refusal(lambda: fitted(inner(), converted), tmp_path).message
+
+
+def test_a_live_environment_keeps_its_statistics_and_its_links(converted, tmp_path):
+    env = fitted(normalized(Plant()), converted)
+    env.env.update_running_mean, inner = True, env.env
+    Case(CARTPOLE).convert(tmp_path / "out", wrappers=env)
+    assert (env.env, inner.obs_rms.count, type(env.mix)) == (inner, 500, np.ndarray)
+    env.reset()
+    assert inner.obs_rms.count == 501
+
+
+def test_other_wrappers_than_in_training_are_refused(tmp_path):
+    error = refusal(lambda: normalized(gym.make("CartPole-v1")), tmp_path)
+    assert (error.code, "does not fit the policy" in error.message) == ("mismatch", True)
+
+
+ENV_FILE = """
+import gymnasium as gym
+import numpy as np
+
+def make(config):
+    env = gym.make("CartPole-v1", max_episode_steps=150)
+    return gym.wrappers.TimeLimit(gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32(config.get("sign", -1)), None), 60)
+"""
+
+
+def test_the_commands_know_that_it_takes_the_bare_environment(cartpole, tmp_path):
+    (tmp_path / "mirror.py").write_text(ENV_FILE)
+    env, out = f"{tmp_path / 'mirror.py'}:make", tmp_path / "out"
+    done = run_cli("convert", Case(CARTPOLE).checkpoint, "--wrappers", env, "-o", out)
+    assert "folded in     TransformObservation" in done.stdout, done.stderr
+    wrapped = rlexport.evaluate(cartpole, env).returns
+    assert rlexport.evaluate(out, env).returns == rlexport.evaluate(out, "CartPole-v1").returns == wrapped
+    assert "--wrappers ENV" in run_cli("verify", out, "--against", Case(CARTPOLE).checkpoint).stderr
+    assert run_cli("export", out, "-o", tmp_path / "policy.onnx").returncode == 0
+    assert json.loads((tmp_path / "policy.json").read_text())["folding"]["wrappers"] == [
+        "TransformObservation"
+    ]
+
+    same = Case(CARTPOLE).convert(tmp_path / "same", wrappers=env, settings={"env_config": {"sign": 1}})
+    assert rlexport.evaluate(same, env, env_config={"sign": 1}, episodes=2).returns == (
+        60,
+        60,
+    )  # The limit stays.
+
+    done = run_cli(
+        "watch",
+        Case(CARTPOLE).checkpoint,
+        "-o",
+        tmp_path / "models",
+        "--once",
+        "--env",
+        env,
+        "--wrappers",
+        env,
+    )
+    assert done.returncode == 0, done.stderr
+    assert [rlexport.Artifact(path.parent).id for path in tmp_path.glob("models/*/[0-9]*/spec.json")] == [
+        rlexport.Artifact(out).id
+    ]
