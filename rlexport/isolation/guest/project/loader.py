@@ -77,13 +77,13 @@ class Loader:
         run.builtins[old_names.NUMPY_HOOK] = partial(old_names.numpy_attribute, note=self.renamed.__setitem__)
         run.start()
 
-    def execute(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """Run a top-level statement. Where its own fallback for an import fails too, run it again with ours."""
+    def execute(self, code: CodeType, namespace: dict[str, Any], is_try: bool) -> None:
+        """Run a top-level statement. Where a `try`'s own fallback for an import fails too, run it again with ours."""
         withheld = self._withheld
         try:
             self._execute(code, namespace, lenient=False)
         except (Exception, SystemExit):
-            if self._withheld == withheld:
+            if not is_try or self._withheld == withheld:
                 raise
             self._execute(code, namespace, lenient=True)
         finally:
@@ -133,8 +133,10 @@ class Loader:
             return self._import_plainly(name, globals, fromlist, level)
         top = name.partition(".")[0]
         private = None if level else self._make_importable(top, run.path)
+        if level > len(list(filter(None, (run.module.__package__ or "").split(".")))):
+            private = self._private_package(run.path.parents[level - 1])  # A package needs no __init__.py.
         if private:
-            module = builtins.__import__(f"{private}.{name}", globals, None, fromlist)
+            module = builtins.__import__(f"{private}.{name}".rstrip("."), globals, None, fromlist)
             module = module if fromlist else sys.modules[f"{private}.{top}"]
         elif level:
             module = builtins.__import__(name, globals, None, fromlist, level)

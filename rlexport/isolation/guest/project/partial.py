@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .loader import Loader
 
 _ABSENT = object()
+_ANNOTATED = (*statements.DEFINITIONS, ast.AnnAssign)
 
 
 class Unavailable(Refusal, ImportError):
@@ -125,7 +126,8 @@ class FileRun:
     def _defer(self, nodes: list[ast.stmt], failure: Unavailable) -> None:
         effects = statements.Effects(self._nodes, lambda node: self._loader.is_library(node, self.path))
         self._rest = [effects.statement(node) for node in nodes]
-        self._outcomes[self._rest[0]] = failure
+        if not isinstance(nodes[0], statements.DEFINITIONS) or self._rest[0].mutates:
+            self._outcomes[self._rest[0]] = failure
         for statement in self._rest:
             self._hold(statement.binds | statement.mutates)
         self.module.__class__ = _PartialModule
@@ -161,6 +163,9 @@ class FileRun:
                     self._outcome(earlier)
             with self._at(statement):
                 failure = self._execute(statement.node)
+                if failure and isinstance(statement.node, _ANNOTATED) and not statement.mutates:
+                    # It may need a failed name only for an annotation.
+                    failure = self._execute(statement.node, __future__.annotations.compiler_flag)
                 bound = {name: item for name, item in vars(self.module).items() if name in statement.binds}
             self._outcomes[statement] = failure or bound
         return self._outcomes[statement]
@@ -188,15 +193,15 @@ class FileRun:
             if statement.replaces(name):
                 return
 
-    def _execute(self, node: ast.stmt) -> Unavailable | None:
+    def _execute(self, node: ast.stmt, flags: int = 0) -> Unavailable | None:
         """Run a statement. One that used a failed name has failed, even if it caught the error."""
         if isinstance(node, ast.ImportFrom) and node.module == "__future__":
             self._flags |= getattr(__future__, node.names[0].name).compiler_flag
         unit = ast.parse("")
         unit.body = [node]
         try:
-            code = compile(unit, str(self.path), "exec", self._flags, dont_inherit=True)
-            self._loader.execute(code, vars(self.module))
+            code = compile(unit, str(self.path), "exec", self._flags | flags, dont_inherit=True)
+            self._loader.execute(code, vars(self.module), isinstance(node, ast.Try))
         except (Exception, SystemExit) as error:
             return self._failure(error, node)
         return None

@@ -17,7 +17,7 @@ _MUTATOR = re.compile(
 )
 _MUTATES_ARGUMENT = re.compile(r"setattr|delattr|shuffle|.*[^_]_")  # The last is torch's mark for it.
 _SETTER = re.compile(r"set_\w+|(enable|disable)_\w+|addsitedir")
-_LOGGING = re.compile(r"debug|info|warn|warning|error|exception|critical|log")
+_LOGGING = re.compile(r"debug|info|warn|warning|error|exception|critical|log|setLevel|addHandler")
 
 
 @dataclass(eq=False)
@@ -123,10 +123,12 @@ class Effects:
         self._definitions = {node.name: node for node in nodes if isinstance(node, DEFINITIONS)}
         self._libraries: set[str] = set()
         self._imported: set[str] = set()  # From the project's other files.
+        self._modules: set[str] = set()  # Known to be no other kind of object.
         self._aliases: dict[str, set[str]] = {}
         for node in (item for statement in nodes for item in walk(statement, _SCOPES)):
             if isinstance(node, IMPORTS):
                 (self._libraries if is_library(node) else self._imported).update(bound_names(node))
+                self._modules.update(bound_names(node) if isinstance(node, ast.Import) else ())
             elif isinstance(node, ast.Assign):
                 for name in bound_names(node):
                     self._aliases.setdefault(name, set()).update(_roots(node.value))
@@ -134,6 +136,8 @@ class Effects:
 
     def statement(self, node: ast.stmt) -> Statement:
         binds, mutates = bound_names(node), self._mutated(list(running(node)))
+        decorators = set().union(*map(_callee_roots, getattr(node, "decorator_list", ())))
+        is_setting = bool(mutates & (self._libraries | self._imported) or decorators & self._imported)
         for function in self._called(node):
             binds |= _declared_global(function)
             mutates |= self._mutated(list(ast.walk(function))) - local_names(function)
@@ -142,10 +146,8 @@ class Effects:
             if aliased <= mutates:
                 break
             mutates |= aliased
-        decorators = set().union(*map(_callee_roots, getattr(node, "decorator_list", ())))
-        is_setting = bool(mutates & (self._libraries | self._imported) or decorators & self._imported)
-        runs_own_code = isinstance(node, (ast.While, ast.With)) or bool(self._called(node))
-        return Statement(node, binds, mutates & self._own, is_setting and not runs_own_code)
+        may_train = isinstance(node, (ast.While, ast.With))
+        return Statement(node, binds, mutates & self._own, is_setting and not may_train)
 
     def _called(self, node: ast.AST) -> list[Any]:
         """Return the file's functions that may run with a statement, directly or through each other."""
@@ -186,16 +188,20 @@ class Effects:
         owners = _callee_roots(call)
         name = call.func.attr if isinstance(call.func, ast.Attribute) else dotted(call.func) or ""
         if isinstance(call.func, ast.Attribute):
-            is_own = not owners & self._libraries and not _LOGGING.fullmatch(name)
+            is_function = bool(owners & self._libraries) or dotted(call.func.value) in self._modules
+            is_own = not is_function and not _LOGGING.fullmatch(name)
             if _MUTATOR.fullmatch(name) or (is_statement and (is_own or _SETTER.fullmatch(name))):
                 names |= owners
         function = self._definitions.get(name) if follow else None
-        changes_arguments = _MUTATES_ARGUMENT.fullmatch(name) or (is_statement and owners & self._imported)
+        arguments = set().union(*map(_roots, [*call.args, *(item.value for item in call.keywords)]))
         if isinstance(function, FUNCTIONS):
             parameters = {item.arg for item in ast.walk(function.args) if isinstance(item, ast.arg)}
-            changes_arguments = parameters & self._mutated(list(ast.walk(function)), follow=False)
-        if changes_arguments:
-            names = names.union(*map(_roots, [*call.args, *(item.value for item in call.keywords)]))
+            if parameters & self._mutated(list(ast.walk(function)), follow=False):
+                names |= arguments
+        elif _MUTATES_ARGUMENT.fullmatch(name):
+            names |= _roots(call.args[0]) if call.args else set()
+        elif is_statement and owners & self._imported:  # Another file's function may fill this one's data.
+            names |= arguments & self._aliases.keys()
         return names
 
 

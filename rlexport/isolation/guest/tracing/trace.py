@@ -12,7 +12,7 @@ from typing import Any, Callable
 import numpy as np
 
 from ..errors import Refusal
-from ..project import Code, Unavailable
+from ..project import Code, Unavailable, require_imports
 from . import model_v2, plain, rl_module, tf_to_onnx
 from .classes import open_fitting
 from .messages import TraceRequest, TraceResult
@@ -34,6 +34,8 @@ def main(request: TraceRequest) -> TraceResult:
 def _trace_policy(request: TraceRequest, code: Code) -> TraceResult:
     framework = request.framework
     if framework != "torch":
+        if "model.custom_model" in request.custom:
+            require_imports(code, "ModelV2", request.custom["model.custom_model"])
         import_tensorflow(legacy=True)
     code.open(needs_tensorflow=framework != "torch")
     factory = plain.find_factory(request, code)
