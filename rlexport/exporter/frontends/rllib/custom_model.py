@@ -10,6 +10,7 @@ import numpy as np
 from rlexport.errors import Error, listing
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
 from rlexport.exporter.frontends.rllib.checkpoint.spaces import read_space
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Container
 from rlexport.exporter.frontends.rllib.context import Context, Network
 from rlexport.exporter.frontends.rllib.custom_parts import custom_parts
 from rlexport.exporter.frontends.rllib.policy_stack.continuous_control import sac_distribution
@@ -29,7 +30,7 @@ from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
 from rlexport.formats.spec import Layer
 from rlexport.isolation.guest.tracing import nests
 from rlexport.isolation.guest.tracing.configs import NAME, OBJECT, SPACE
-from rlexport.isolation.guest.tracing.messages import TraceRequest, TraceResult
+from rlexport.isolation.guest.tracing.messages import Member, TraceRequest, TraceResult
 
 _TRACED_FAMILIES = ("actor-critic", "policy-gradient", "dqn", "simple-q", "sac")
 _MODULE_DISTRIBUTIONS: dict[str | None, ActionDistribution] = {
@@ -101,9 +102,30 @@ def custom_network(
             if isinstance(item.leaf, Box) and item.leaf.dtype in _KEPT_TYPES and item.node.dtype == "int64"
         },
     )
+    if stored.container:
+        _add_container(request, stored.container)
+        request.policy_ids = [*context.checkpoint.policies, *context.checkpoint.unread_policies]
     outputs, result = trace(in_worker("trace", context.options.python), request, nodes, spaces)
     _take_notes(context, result)
     return _network(outputs, _MODULE_DISTRIBUTIONS.get(result.distribution, distribution), space)
+
+
+def _add_container(request: TraceRequest, container: Container) -> None:
+    """Ask for the whole MultiRLModule. Each tensor's name then starts with its module's id."""
+    request.container_class = container.class_name
+    request.container_config = _plain(container.model_config or {}, "the MultiRLModule's model_config")
+    request.weights = {}
+    for name, module in container.modules.items():
+        request.members[name] = Member(
+            module_class=module.module_class or "",
+            catalog_class=module.catalog_class or "",
+            model_config=_plain(module.model_config or {}, "model"),
+            observation_space=msgspec.to_builtins(module.model_observation_space),
+            action_space=msgspec.to_builtins(module.model_action_space),
+        )
+        weights = module.weights if isinstance(module.weights, dict) else {}
+        request.weights |= {f"{name}.{key}": array for key, array in weights.items()}
+    request.members[request.policy_id].model_config = request.config["model"]
 
 
 def _require_traceable(context: Context, framework: str) -> None:

@@ -9,6 +9,17 @@ from .nests import Flat, Path
 
 
 @dataclass
+class Member:
+    """What one RLModule is built from. A module that is no policy may have no spaces."""
+
+    module_class: str
+    catalog_class: str
+    model_config: dict[str, Any]
+    observation_space: dict[str, Any] | None
+    action_space: dict[str, Any] | None
+
+
+@dataclass
 class TraceRequest:
     framework: str  # "torch", "tf" or "tf2".
     observation_space: dict[str, Any]  # The environment's.
@@ -36,6 +47,12 @@ class TraceRequest:
     model_space: dict[str, Any] = field(default_factory=dict)  # After the connectors.
     preprocessed: bool = False
     wrapped: bool = False  # Whether RLlib's Atari wrappers took the preprocessor's place.
+
+    # For a policy inside a MultiRLModule of the user's.
+    container_class: str = ""
+    container_config: dict[str, Any] = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)
+    policy_ids: list[str] = field(default_factory=list)  # The members that get a batch.
 
 
 @dataclass

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
-import inspect
-import re
 from typing import Any
 
 import numpy as np
 
 from ..errors import Refusal
-from ..project import Code, descends_from
-from ..spaces import to_gym
+from ..project import Code
 from . import nests
-from .configs import revive
-from .messages import TraceRequest
+from .messages import Member, TraceRequest
+from .module_specs import module_spec
 from .traceable import TraceableModel
 
-# The only names that are imported on a checkpoint's word.
-_STOCK = re.compile(r"(ray\.rllib\.algorithms\.\w+(?:\.torch)?\.\w+_(?:module|catalog))\.(\w+)")
 _LOG_STD_LIMIT = "log_std_clip_param_const"
 _DISTRIBUTIONS = {
     **dict.fromkeys(("TorchCategorical", "TorchMultiCategorical", "TorchDiagGaussian"), "gaussian"),
@@ -71,9 +65,9 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
             return model.compute_values(batch(inputs))
         return model.forward_exploration(batch(inputs))["vf_preds"]
 
-    traceable = TraceableModel(
-        model, step, value if request.family == "actor-critic" else None, initial_state
-    )
+    # What a container gives its modules' critics, only its Learner knows.
+    has_value = request.family == "actor-critic" and not request.container_class
+    traceable = TraceableModel(model, step, value if has_value else None, initial_state)
     return traceable
 
 
@@ -94,26 +88,19 @@ def _closest_build(request: TraceRequest, code: Code) -> Any:
 
 
 def _construct(request: TraceRequest, code: Code, inference_only: bool) -> Any:
-    from ray.rllib.core.rl_module import rl_module
+    if request.container_class:
+        from .container import build_container
 
-    module_class = _class(request, code, "RLModule", request.module_class)
-    catalog_class = _class(request, code, "Catalog", request.catalog_class) if request.catalog_class else None
-    spec_class = getattr(rl_module, "RLModuleSpec", None) or rl_module.SingleAgentRLModuleSpec
-    accepted = inspect.signature(spec_class).parameters
-    options = {
-        "module_class": module_class,
-        "observation_space": to_gym(request.model_space),
-        "action_space": to_gym(request.action_space),
-        "catalog_class": catalog_class,
-        "model_config" if "model_config" in accepted else "model_config_dict": revive(
-            request.config["model"], code
-        ),
-    }
-    if "inference_only" in accepted:
-        options["inference_only"] = inference_only
-    elif inference_only:
-        options["model_config_dict"]["_inference_only"] = True
-    model = spec_class(**options).build()
+        model = build_container(request, code, inference_only)
+    else:
+        member = Member(
+            request.module_class,
+            request.catalog_class,
+            request.config["model"],
+            request.model_space,
+            request.action_space,
+        )
+        model = module_spec(member, code, inference_only, is_only=request.has_one_model).build()
     if not any(name.endswith(_LOG_STD_LIMIT) for name in request.weights):
         _remove_log_std_limits(model)
     return model
@@ -125,22 +112,6 @@ def _remove_log_std_limits(model: Any) -> None:
         if hasattr(part, _LOG_STD_LIMIT):
             delattr(part, _LOG_STD_LIMIT)
             part.clip_log_std = False
-
-
-def _class(request: TraceRequest, code: Code, base: str, recorded: str) -> Any:
-    stock = _STOCK.fullmatch(recorded)
-    if not stock:
-        return code.find_class(base, recorded, is_only=request.has_one_model)
-    try:
-        found = getattr(importlib.import_module(stock[1]), stock[2], None)
-    except ModuleNotFoundError:
-        found = None
-    if not descends_from(found, base):
-        raise Refusal(
-            "needs-code",
-            f"This environment's Ray has no {recorded}. Name the training environment with --python PATH.",
-        )
-    return found
 
 
 def _distribution(model: Any, found: dict[str, Any], batch: dict[str, Any]) -> str | None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlexport.errors import Error, brief
-from rlexport.exporter.frontends.rllib.checkpoint.configs import fields_of
+from rlexport.errors import Error, brief, listing
+from rlexport.exporter.frontends.rllib.checkpoint.configs import fields_of, plain_dict
 from rlexport.exporter.frontends.rllib.checkpoint.connectors import CONSTRUCTOR_FILE, read_constructor
 from rlexport.exporter.frontends.rllib.checkpoint.files import (
     COPY_AGAIN,
@@ -20,7 +21,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     wrap_errors,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.specs import add_module_spec, noted_space, policy_id
-from rlexport.exporter.frontends.rllib.checkpoint.stored import StoredPolicy
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Container, StoredPolicy
 from rlexport.exporter.frontends.rllib.checkpoint.weights import policy_from_weights
 from rlexport.exporter.safe_load.stubs import class_name
 
@@ -72,34 +73,65 @@ def member_ids(folder: Path, configured: Set[str] = frozenset()) -> tuple[list[s
     return members, [item for name, item in saved.items() if name not in members and is_module(item)]
 
 
-def read_members(folder: Path, names: Iterable[str]) -> dict[str, StoredPolicy]:
-    """Read these modules of a MultiRLModule."""
-    container, saved = _container(folder)[0], {item.name: item for item in subfolders(folder)}
+def helper_ids(folder: Path, configured: Set[str]) -> list[str]:
+    """Return the modules of a custom MultiRLModule that are no policy of the config, such as a shared encoder."""
+    cls, listed, _ = _container(folder)
+    is_custom = cls not in (None, *_CONTAINERS)
+    return sorted(listed - configured) if is_custom and listed & configured else []
+
+
+def read_members(
+    folder: Path, names: Iterable[str], is_single_agent: bool = False
+) -> dict[str, StoredPolicy]:
+    """Read these modules of a MultiRLModule. Each needs all the others, if that is the user's own."""
+    cls, listed, model_config = _container(folder)
+    saved = {item.name: item for item in subfolders(folder)}
+
+    def read(name: str) -> StoredPolicy:
+        if name in saved:
+            return read_module(saved[name])
+        message = f"{quoted(folder)} lists the module {brief(name)}, whose folder is missing. {COPY_AGAIN}"
+        return StoredPolicy(None, problems=[Error("corrupt", message)])
+
+    if cls is None or cls in _CONTAINERS:
+        return {name: read(name) for name in names}
+    names = list(names)
+    container = Container(cls, model_config, {name: read(name) for name in sorted({*listed, *names})})
+    problems = _container_problems(folder, container, is_single_agent)
     policies = {}
     for name in names:
-        if name in saved:
-            policies[name] = read_module(saved[name])
-        else:
-            message = (
-                f"{quoted(folder)} lists the module {brief(name)}, whose folder is missing. {COPY_AGAIN}"
-            )
-            policies[name] = StoredPolicy(None, problems=[Error("corrupt", message)])
-        if container not in (None, *_CONTAINERS):
-            message = (
-                f"The modules run inside {brief(container, 160)}, whose code may change what goes into them "
-                "and what comes out. Only RLlib's own MultiRLModule is supported."
-            )
-            policies[name].problems.append(Error("unsupported", message))
+        own = container.modules[name]
+        others = [problem for problem in problems if problem not in own.problems]
+        policies[name] = replace(own, container=container, problems=own.problems + others)
     return policies
+
+
+def _container_problems(folder: Path, container: Container, is_single_agent: bool) -> list[Error]:
+    """Return what keeps a custom MultiRLModule from being built as it acted. A module may have no weights."""
+    modules, name = container.modules, brief(container.class_name, 160)
+    problems = [item for module in modules.values() if not module.has_no_network for item in module.problems]
+    with collect_errors(problems, folder):
+        file = state_file(folder, "module_state")
+        if file and (extra := set(map(str, load(file) or ())) - modules.keys()):
+            raise Error(
+                "unsupported", f"{name} saves state of its own ({listing(extra)}), which is not supported."
+            )
+    if is_single_agent:
+        message = (
+            f"The module learned inside {name}, which a single-agent EnvRunner does not use. A custom "
+            "MultiRLModule is supported only in a multi-agent run."
+        )
+        problems.append(Error("unsupported", message))
+    return problems
 
 
 def listed_modules(folder: Path) -> set[str]:
     return _container(folder)[1]
 
 
-def _container(folder: Path) -> tuple[str | None, set[str]]:
-    """Return the MultiRLModule's class and its modules' ids, as far as its own files tell."""
-    cls, listed = None, set()
+def _container(folder: Path) -> tuple[str | None, set[str], dict[str, Any] | None]:
+    """Return the MultiRLModule's class, its modules' ids and its model config, as far as its own files tell."""
+    cls, listed, model_config = None, set(), None
     with suppress(Error), wrap_errors(folder):
         if (folder / EARLY_MARKER).is_file():
             spec = load_json(folder / EARLY_MARKER)["module_spec_dict"]
@@ -107,8 +139,9 @@ def _container(folder: Path) -> tuple[str | None, set[str]]:
         else:
             cls, args, kwargs = read_constructor(folder)
             members = kwargs.get("rl_module_specs") or fields_of(args[0])["modules"]
+            model_config = plain_dict(kwargs.get("model_config"))
         listed = set(map(policy_id, members))
-    return class_name(cls), listed
+    return class_name(cls), listed, model_config
 
 
 def read_module(folder: Path) -> StoredPolicy:

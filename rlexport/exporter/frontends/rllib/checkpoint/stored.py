@@ -35,6 +35,15 @@ class Connector:
     filters: dict[str | None, Filter] = field(default_factory=dict)  # By agent id; None for the only agent.
 
 
+@dataclass(frozen=True)
+class Container:
+    """A MultiRLModule of the user's, whose code stands between the connectors and its modules."""
+
+    class_name: str
+    model_config: dict[str, Any] | None
+    modules: dict[str, "StoredPolicy"]  # All of them, a shared encoder too.
+
+
 @dataclass
 class StoredPolicy:
     """One policy or RLModule. None always means that the files don't record it."""
@@ -70,6 +79,7 @@ class StoredPolicy:
     module_class: str | None = None
     model_config: dict[str, Any] | None = None
     catalog_class: str | None = None
+    container: Container | None = None  # None for RLlib's own, which only hands each module its batch.
 
     # What could not be read, such as a space or a filter of an unknown kind. Only this policy is refused.
     problems: list[Error] = field(default_factory=list)

@@ -78,12 +78,15 @@ def test_the_arguments_of_a_training_function_are_not_taken_for_rllibs_config(co
     assert only(read_checkpoint(file)).config_kind is None
 
 
-def test_a_multi_module_of_the_users_is_refused(copy_case):
+def test_a_multi_module_of_the_users_is_recorded_with_all_its_modules(copy_case):
     root = copy_case("2.61.0-ppo-torch-multi-agent")
     file = root / "learner_group/learner/rl_module/class_and_ctor_args.pkl"
     file.write_bytes(file.read_bytes().replace(b"MultiRLModule", b"SharedEncoder"))
-    (problem,) = read_checkpoint(root).policies["driver"].problems
-    assert (problem.code, "SharedEncoder" in problem.message) == ("unsupported", True)
+    policies = read_checkpoint(root).policies
+    container = policies["driver"].container
+    assert container.class_name.endswith(".SharedEncoder")
+    assert container.modules.keys() == policies.keys()
+    assert policies["driver"].problems == []
 
 
 def test_a_repositorys_own_params_are_not_used(copy_case, tmp_path):
