@@ -27,6 +27,8 @@ def custom_parts(context: Context) -> list[tuple[str, object]]:
         parts.append(("RLModule", stored.module_class))
     if stored.catalog_class and not stored.catalog_class.startswith(_STOCK):
         parts.append(("catalog", stored.catalog_class))
+    if stored.container:
+        parts.append(("MultiRLModule", stored.container.class_name))
     return parts
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlexport.errors import Error
+from rlexport.errors import Error, listing
 from rlexport.exporter.frontends.rllib.checkpoint.configs import (
     class_lineage,
     env_name,
@@ -31,6 +31,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.leftovers import existing
 from rlexport.exporter.frontends.rllib.checkpoint.markers import iteration_of, ray_version
 from rlexport.exporter.frontends.rllib.checkpoint.modules import (
     MODULE_PLACES,
+    helper_ids,
     is_module,
     listed_modules,
     member_ids,
@@ -65,10 +66,12 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
             "corrupt", f"{quoted(path)} is incomplete: it has no folder with the weights. {COPY_AGAIN}"
         )
     names, leftovers = member_ids(folder, _configured_ids(config))
+    helpers = helper_ids(folder, _configured_ids(config))
+    names = [name for name in names if name not in helpers]
     checkpoint = Checkpoint(
         path,
         "rlmodule",
-        read_members(folder, [only] if only else names),
+        read_members(folder, [only] if only else names, _configured_ids(config) == {DEFAULT_ID}),
         ray_version(path, folder),
         class_lineage(cls),
         env_name(config),
@@ -78,6 +81,10 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
         ignored=ignored,
         leftovers=leftovers + existing(path, "policies", *(PARTS if is_early else ["learner"])),
     )
+    if helpers:
+        checkpoint.notes.append(
+            f"Left out {listing(helpers)}: it is no policy, but a part of those that use it."
+        )
     per_module = fields_of(config.get("algorithm_config_overrides_per_module"))
     for name, policy in checkpoint.policies.items():
         policy.config, policy.config_kind = overridden(config, read_config(per_module.get(name))), "merged"
