@@ -162,15 +162,41 @@ def _multi_agent_runner(
         episode["agent"], episode["module"] = _agent_and_module(episode["policy"], request, spaces, served)
     played = dict.fromkeys(episode["module"] for episode in script.episodes)
     require_restored(list(played), list(folders), [])
-    modules = {name: _module(folders[name], loader) for name in played}
-    if len(modules) < len(folders):
+    is_contained = _has_own_container(config)
+    modules = {} if is_contained else {name: _module(folders[name], loader) for name in played}
+    if 0 < len(modules) < len(folders):
         _keep_only(config, modules)
     config.env = registered(MultiAgentReplay, script, spaces)
     runner = lookup("env.multi_agent_env_runner:MultiAgentEnvRunner")(config=config)
     vars(runner.config)["policy_mapping_fn"] = lambda *_, **__: script.episode["module"]
     for name, module in modules.items():
         runner.module.add_module(name, module, override=True)
+    if is_contained:
+        _restore_container(runner.module, folders, script)
     return runner, modules
+
+
+def _has_own_container(config: Any) -> bool:
+    spec = config._rl_module_spec
+    kind = getattr(spec, "multi_rl_module_class", None) or getattr(spec, "marl_module_class", None)
+    return kind is not None and not kind.__module__.startswith("ray.rllib.core.")
+
+
+def _restore_container(container: Any, folders: dict[Any, Path], script: Script) -> None:
+    """Restore the modules in place and listen to the container, which may hold them and call them as it likes."""
+    parent = next(iter(folders.values())).parent
+    for name in list(container.keys()):  # A shared encoder is no policy of the config.
+        container[name].restore_from_path(parent / name)
+        if isinstance(container[name], torch.nn.Module):
+            container[name].eval()
+    forward = container.forward_inference
+
+    def hear_and_return(batch: Any, **kwargs: Any) -> Any:
+        output = forward(batch, **kwargs)
+        script.hear(dist_inputs=output[script.episode["module"]].get("action_dist_inputs"), value=None)
+        return output
+
+    container.forward_inference = hear_and_return
 
 
 def _keep_only(config: Any, modules: dict[str, Any]) -> None:
