@@ -61,6 +61,8 @@ def test_layouts(ask, source, packages):
         "train.py": "raise SystemExit('not a candidate')",
         "python2.py": "class Old(ModelV2):\n    print 'x'",
         ".hidden/net.py": net(0),
+        "run/rllib_checkpoint.json": "",
+        "run/net.py": net(0),
         "env/pyvenv.cfg": "",
         "env/lib/net.py": net(0),
     }
@@ -114,6 +116,8 @@ def test_by_a_registration_in_another_files_function(ask, source, call):
 def test_each_offered_choice_works(ask):
     files = {f"{name}/net.py": "from sizes import WIDTH\n" + net("WIDTH") for name in "ab"}
     refusal = ask(files | {"a/sizes.py": "WIDTH = 1", "b/sizes.py": "WIDTH = 2"})
+    assert [ask({}, line.split()[1::2]) for line in refusal.splitlines()[1:]] == [1, 2]
+    refusal = ask({}, ["project/a/net.py:Net", "project/b/net.py:Net"])
     assert [ask({}, line.split()[1::2]) for line in refusal.splitlines()[1:]] == [1, 2]
 
 

@@ -191,12 +191,12 @@ class Code:
 
     def choice(self, classes: list[Any], why: str) -> str:
         """Return a message with the options that choose each of these classes."""
-        lines = []
+        lines, rivals = [], {None, *(item.__name__ for item in classes)}
+        others = [item.text if item.name in rivals else f"{item.text}:{item.name}" for item in self.sources]
         for item in classes:
             run = run_of(sys.modules[item.__module__])
             place = self.layout.argument(run.path) if run else item.__module__
-            kept = [source for source in self.sources if source.text != place or source.name]
-            given = [source.text + (f":{source.name}" if source.name else "") for source in kept]
+            given = dict.fromkeys(text for text in others if text != place)
             lines.append(
                 " ".join(f"--code {shlex.quote(text)}" for text in [*given, f"{place}:{item.__name__}"])
             )
@@ -297,7 +297,6 @@ class Code:
             found = [self._load(item) for item in exported or self.index.defining(name, paths)]
         found = list(dict.fromkeys(item for item in found if callable(item)))
         if len(found) > 1:
-            source.name = None
             raise Refusal("needs-code", self.choice(found, "in several files"))
         if not found:
             self.raise_import_failure()

@@ -14,7 +14,14 @@ from ..errors import Refusal
 MOST_FILES, MOST_FOLDERS = 5000, 20000
 _INSTALLED = {"site-packages", "dist-packages"}
 _SKIPPED = {*_INSTALLED, "__pycache__", "node_modules"}
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# What shows that a folder is an environment or a checkpoint. Code that came inside a checkpoint is not the user's.
+_FOREIGN_MARKS = (
+    "pyvenv.cfg",
+    "conda-meta",
+    "rllib_checkpoint.json",
+    ".is_checkpoint",
+    "class_and_ctor_args.pkl",
+)
 _PROJECT_MARKS = (".git", "setup.py", "pyproject.toml", "requirements.txt")
 _NEVER_THE_USERS = (Path(sysconfig.get_paths()["stdlib"]).resolve(), Path(__file__).resolve().parents[1])
 
@@ -145,10 +152,10 @@ def _is_within(path: Path, folder: Path) -> bool:
 
 
 def _python_files(tree: Path) -> list[Path] | None:
-    """Return a tree's Python files, but for those in hidden folders and environments. None if it is too large."""
+    """Return a tree's Python files, outside hidden folders, environments and checkpoints. None if too many."""
     files: list[Path] = []
     for count, (folder, folders, names) in enumerate(os.walk(tree)):
-        if count and any(mark in names or mark in folders for mark in _ENVIRONMENT_MARKS):
+        if count and any(mark in names or mark in folders for mark in _FOREIGN_MARKS):
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _SKIPPED)
