@@ -19,7 +19,7 @@ from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import observed
 from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.spaces import Box, Discrete, SpacePair, leaves
-from rlexport.formats.spec import Layer, Source
+from rlexport.formats.spec import Assumption, Layer, Source
 from rlexport.isolation.guest.tracing import nests
 from rlexport.isolation.guest.tracing.keras_audit import needs_code
 from rlexport.isolation.guest.tracing.messages import TraceRequest, TraceResult
@@ -95,10 +95,11 @@ def _traced(model: Any, options: ConvertOptions) -> ArtifactIR:
         "reward": previous_reward(),
     }
     tracer = in_worker("keras_actor", options.python) if is_file else partial(_in_process, model)
-    outputs = trace(tracer, request, inputs, (observations, actions))[0]
+    outputs, result = trace(tracer, request, inputs, (observations, actions))
     scores, value = cast(outputs["dist_inputs",]), outputs.get(("value",))
     scores.layer = Layer("model", "traced", scores.shape)
     policy = PolicyIR(observations, actions, scores, value and scalar(cast(value)), GREEDY)
+    policy.assumptions = [Assumption(message, "--python PATH") for message in result.assumptions]
     return ArtifactIR(_source(model, options.env), {policy_id: policy}, model if is_file else None)
 
 

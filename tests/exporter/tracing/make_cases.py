@@ -23,6 +23,8 @@ CURIOUS = {
     "exploration_config": {"type": "Curiosity", "feature_dim": 4, "feature_net_config": SMALL, **SAMPLING}
 }
 RE3 = {"exploration_config": {"type": "RE3", "embeds_dim": 4, "encoder_net_config": SMALL, **SAMPLING}}
+MASKING = "ray.rllib.examples._old_api_stack.models.action_mask_model"
+TINY_FILTERS = [[3, 4, 2, "same"], [5, 3, 2], [4, 3, 1, "valid"]]
 # By framework-algorithm-theme: observations, actions, model config, other config.
 CASES = {
     "torch-PPO-mask": ("masked", "Discrete", {"custom_model": "maskedwithcentralcritic"}, {}),
@@ -49,6 +51,21 @@ CASES = {
     "tf2-PPO-curiosity": ("masked", "Discrete", {"custom_model": "masked"}, CURIOUS),
     "module-PPO-DoublingCatalog": ("vector", "sorted Dict", {"use_lstm": True, "lstm_cell_size": 6}, {}),
     "module-PPO-ActionMaskingTorchRLModule": ("masked module", "Discrete", {}, {}),
+    "module-PPO-LSTMContainingRLModule": (
+        "vector",
+        "Discrete",
+        {"lstm_cell_size": 6, "dense_layers": [5, 7]},
+        {},
+    ),
+    "module-PPO-TinyAtariCNN": ("small image", "Discrete", {"conv_filters": TINY_FILTERS}, {}),
+    "torch-PPO-example": (
+        "masked module",
+        "Discrete",
+        {"custom_model": f"{MASKING}.TorchActionMaskModel"},
+        {},
+    ),
+    "tf-PPO-example": ("masked module", "Discrete", {"custom_model": f"{MASKING}.ActionMaskModel"}, {}),
+    "torch-PPO-preprocessor": ("masked module", "Discrete", {"custom_preprocessor": "polar"}, FILTERED),
     "module-DQN-DoublingQCatalog": ("vector", "Discrete", {}, {}),
     "module-SAC-DoublingSacCatalog": ("vector", "bounded Box", {}, {}),
 }
@@ -64,9 +81,11 @@ def make(name):
         action_mask=mask, other=box(0, 1, (2,)), own=vector
     )
     space_table.OBSERVATIONS["masked module"] = space_table.keyed(action_mask=mask, observations=vector)
+    space_table.OBSERVATIONS["small image"] = box(-1, 1, (11, 11, 2))
     case.LARGEST = np.inf  # Masked logits are huge.
     (framework, algorithm, theme), (observed, acted, model, config) = name.split("-"), CASES[name]
     file = {"torch": "torch_models", "module": "modules"}.get(framework, "tf_models")
+    file = "preprocessors" if theme == "preprocessor" else file
     code = importlib.import_module(file)
     model = {"fcnet_hiddens": [10, 8], "max_seq_len": 4, **model}
     if theme == "cnn":

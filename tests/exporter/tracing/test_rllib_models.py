@@ -21,8 +21,15 @@ TRAINED = [
     "tf-PPO-lstm",
     "tf-PPO-curiosity",
     "module-PPO-DoublingCatalog",
-    "module-PPO-ActionMaskingTorchRLModule",
     "module-DQN-DoublingQCatalog",
+]
+# Trained with Ray's example classes.
+EXAMPLES = [
+    "module-PPO-ActionMaskingTorchRLModule",
+    "module-PPO-LSTMContainingRLModule",
+    "module-PPO-TinyAtariCNN",
+    "torch-PPO-example",
+    "tf-PPO-example",
 ]
 
 
@@ -34,7 +41,7 @@ def trained(tmp_path_factory):
         "HOME": str(folder),
         "TF_USE_LEGACY_KERAS": "1",
     }
-    command = [sys.executable, Path(__file__).with_name("make_cases.py"), *TRAINED]
+    command = [sys.executable, Path(__file__).with_name("make_cases.py"), *TRAINED, *EXAMPLES]
     done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return folder / "cases"
@@ -58,6 +65,12 @@ def test_newly_trained(name, trained, tmp_path):
     if name == "torch-PPO-distribution":
         with pytest.raises(rlexport.Error, match="custom"):
             policy.episode(explore=True)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_rays_example_classes_need_no_code(name, trained, tmp_path):
+    case = Case(str(trained / name))
+    case.assert_matches(rlexport.load(case.convert(tmp_path / "out", code=None, strict=True)))
 
 
 def test_re3_excuses_no_tensor(trained, tmp_path):

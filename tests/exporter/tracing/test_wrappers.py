@@ -274,7 +274,8 @@ import numpy as np
 
 def make(config):
     env = gym.make("CartPole-v1", max_episode_steps=150)
-    return gym.wrappers.TimeLimit(gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32(config.get("sign", -1)), None), 60)
+    env = gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32(config.get("sign", -1)), None)
+    return gym.wrappers.TimeLimit(env, 60)
 """
 
 
@@ -286,16 +287,16 @@ def test_the_commands_know_that_it_takes_the_bare_environment(cartpole, tmp_path
     wrapped = rlexport.evaluate(cartpole, env).returns
     assert rlexport.evaluate(out, env).returns == rlexport.evaluate(out, "CartPole-v1").returns == wrapped
     assert "--wrappers ENV" in run_cli("verify", out, "--against", Case(CARTPOLE).checkpoint).stderr
-    assert run_cli("export", out, "-o", tmp_path / "policy.onnx").returncode == 0
+    assert run_cli("export", out, "--to", "onnx", "-o", tmp_path / "policy.onnx").returncode == 0
     assert json.loads((tmp_path / "policy.json").read_text())["folding"]["wrappers"] == [
         "TransformObservation"
     ]
 
     same = Case(CARTPOLE).convert(tmp_path / "same", wrappers=env, settings={"env_config": {"sign": 1}})
-    assert rlexport.evaluate(same, env, env_config={"sign": 1}, episodes=2).returns == (
+    assert rlexport.evaluate(same, env, env_config={"sign": 1}, episodes=2).returns == [
         60,
         60,
-    )  # The limit stays.
+    ]  # The limit stays.
 
     done = run_cli(
         "watch",

@@ -114,13 +114,13 @@ def custom_network(
 def _add_container(request: TraceRequest, container: Container) -> None:
     """Ask for the whole MultiRLModule. Each tensor's name then starts with its module's id."""
     request.container_class = container.class_name
-    request.container_config = _plain(container.model_config or {}, "the MultiRLModule's model_config")
+    request.container_config = plain_value(container.model_config or {}, "the MultiRLModule's model_config")
     request.weights = {}
     for name, module in container.modules.items():
         request.members[name] = Member(
             module_class=module.module_class or "",
             catalog_class=module.catalog_class or "",
-            model_config=_plain(module.model_config or {}, "model"),
+            model_config=plain_value(module.model_config or {}, "model"),
             observation_space=msgspec.to_builtins(module.model_observation_space),
             action_space=msgspec.to_builtins(module.model_action_space),
         )

@@ -171,7 +171,7 @@ class Traced(_HasOperators):  # type: ignore[misc]
         written = apply("pick", value.moved(values), last - hits.any(axis=1), shape=last.shape)
         self.addresses[...] = where(last > 0, written, self.flatten()).addresses.reshape(self.shape)
 
-    def _positions(self, parts: tuple[Any, ...]) -> Traced:
+    def _positions(self, parts: tuple[Any, ...]) -> Any:
         """Return the flat position of each element that a key selects, where the key depends on the data."""
         if any(is_traced(part) and part.dtype.kind not in "iu" for part in parts):
             escape("selects with a mask, so that a size depends on the data. Use np.where")

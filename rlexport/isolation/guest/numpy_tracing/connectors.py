@@ -79,6 +79,7 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
                 raise Refusal("unsupported", f"{error}.") from None
             spaces = [from_gym(to_gym(space)) for space in (request.observation_space, request.action_space)]
             result.program.episodes = step.record(*draw(spaces))
+    code.raise_caught_failure()
     result.assumptions = code.assumptions
     return result
 

@@ -47,6 +47,7 @@ class Graph:
         """Start a run of the code, whose first branches go as `forced` says."""
         self._forced = forced
         self.decisions: dict[int, bool] = {}  # By condition, in the order in which they were met.
+        self._ranges: dict[int, tuple[float, float]] = {}  # Narrower than `bounds`, by the decisions.
         self.settled: dict[int, int] = {}  # Integers that have one value on this path, by operation.
         self.viewed: list[Any] = []  # Arrays with a view that the trace holds as a copy.
         self.escaped: Escape | None = None
@@ -116,9 +117,10 @@ class Graph:
 
     def decide(self, condition: int) -> bool:
         """Return the side that this path takes at a branch. A new branch is taken as true first."""
-        low, high = self.bounds[condition]
-        if low == high:
-            return bool(low)
+        ranges = [self._range_if(condition, side) for side in (False, True)]
+        possible = [low <= high for _, low, high in ranges]
+        if not all(possible):
+            return possible[True]
         if condition not in self.decisions:
             at = len(self.decisions)
             if at == MAX_PATHS:
@@ -127,7 +129,43 @@ class Graph:
             if expected != condition:
                 escape("takes another course each time that it runs")
             self.decisions[condition], self.last_branch = side, place()
+            number, low, high = ranges[side]
+            self._ranges[number] = low, high
         return self.decisions[condition]
+
+    def _range_if(self, condition: int, side: bool) -> tuple[int, float, float]:
+        """Return an integer that a condition tests, and its range on this path if that goes this way.
+
+        So `if t > 0` rules out a later `t <= 0`, on which the code might raise.
+        """
+        operation = self.operations[condition]
+        given = [self.operations[number] for number in operation.inputs]
+        if (
+            operation.kind == "Sub"
+            and self.bounds[operation.inputs[0]] == (1, 1)
+            and given[1].kind in _TRUTHS
+        ):
+            return self._range_if(operation.inputs[1], not side)
+        number, low, high = condition, float(side), float(side)
+        constants = [item.kind == "constant" and item.dtype == "int64" for item in given]
+        if operation.kind in ("Equal", "Less", "LessOrEqual") and sum(constants) == 1:
+            at = constants.index(True)
+            limit, tested = int(given[at].value.item()), operation.inputs[1 - at]
+            if operation.kind != "Equal":
+                gap = int((operation.kind == "Less") == side)
+                is_below = side == (at == 1)
+                number, low, high = (
+                    (tested, -math.inf, limit - gap) if is_below else (tested, limit + gap, math.inf)
+                )
+            elif side:
+                number, low, high = tested, limit, limit
+            elif limit in self._range(tested):
+                least, most = self._range(tested)
+                number, low, high = tested, least + (least == limit), most - (most == limit)
+        return number, max(low, self._range(number)[0]), min(high, self._range(number)[1])
+
+    def _range(self, number: int) -> tuple[float, float]:
+        return self._ranges.get(number, self.bounds[number])
 
     def sources(self, roots: list[int]) -> list[int]:
         """Return the operations that the roots need, with the roots, in order."""

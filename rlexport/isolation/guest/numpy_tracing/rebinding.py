@@ -50,6 +50,8 @@ class Forbidden:
 
     __getattr__ = __setattr__ = __call__ = __getitem__ = __setitem__ = __contains__ = _stop
     __iter__ = __next__ = __len__ = __bool__ = __float__ = __index__ = __array__ = __eq__ = _stop
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _stop
+    __lt__ = __le__ = __gt__ = __ge__ = __ne__ = _stop
     __hash__ = object.__hash__
 
 
@@ -308,7 +310,7 @@ class Rebinding:
             for item in value:
                 self._replacement(item, name)
         elif isinstance(value, MethodType):
-            self._replacement(value.__func__, name)
+            self._replacement((value.__func__, value.__self__), name)
         elif isinstance(value, FunctionType):
             self._watch_function(value)
         else:

@@ -45,6 +45,7 @@ class Tracer:
     def steps(self) -> Traced:
         """Return how many steps the episode has had before this one."""
         steps = self.state(("steps",), np.zeros((), np.int64))
+        self._graph.bounds[steps.operation()] = 0, np.inf
         self.keep(("steps",), steps + 1)
         return steps.as_form(PYTHON)
 

@@ -35,6 +35,7 @@ _WATCHERS = {
 }  # fmt: skip
 _METHODS = {"step", "reset", "observation", "action", "reward"}
 _DESCRIPTIONS = ("observation_space", "action_space", "spec", "metadata", "render_mode", "reward_range")
+_UNTRACED_REWARD = ("untraced",)  # The input that stands for a reward which a wrapper made.
 _FRESH_COUNT = 20  # Making an environment may reset and step it a few times.
 _EPISODE_STEPS = 32
 
@@ -114,11 +115,12 @@ class _Folding:
         for wrapper in reversed(active):
             with _named_refusals(wrapper):
                 observation, reward = self._observe(wrapper, observation, reward)
-        outputs = {"obs": observation, "action": action}
-        if result.reward_refusal is None:
+        outputs, why = {"obs": observation, "action": action}, str(result.reward_refusal)
+        if _UNTRACED_REWARD not in tracer.inputs_of(reward):
+            result.reward_refusal = None
             outputs["reward"] = where(tracer.steps() > 0, reward, 0.0)
-        elif ("reward",) in tracer.inputs_of(observation):
-            raise Refusal("unsupported", result.reward_refusal)
+        if _UNTRACED_REWARD in tracer.inputs_of(observation):
+            raise Refusal("unsupported", why)
         result.folded = [type(wrapper).__name__ for wrapper in active]
         result.program = tracer.program(outputs)
         traced = [wrapper for wrapper in active if not any(wrapper is other for other in self._passing)]
@@ -170,7 +172,7 @@ class _Folding:
             return observation, self._reward(wrapper, kind, reward)
         if any(wrapper is other for other in self._passing):
             if not _passes_on(wrapper, 1):
-                self._refuse_reward(
+                reward = self._refuse_reward(
                     wrapper, f"{_method_place(wrapper.step)} changes it in a way that is not traced"
                 )
             return observation, reward
@@ -195,7 +197,9 @@ class _Folding:
         if any(path[0] == "unknown" for path in tracer.inputs_of(later)):
             raise Escape(f"{_method_place(wrapper.step)} makes the observation depend on the action")
         if any(path[0] == "unknown" for path in tracer.inputs_of(reward)):
-            self._refuse_reward(wrapper, f"{_method_place(wrapper.step)} makes it depend on the action")
+            reward = self._refuse_reward(
+                wrapper, f"{_method_place(wrapper.step)} makes it depend on the action"
+            )
         return joined(tracer.steps() == 0, first, later), reward
 
     def observed(self, wrapper: Any, observation: Any) -> Any:
@@ -213,16 +217,16 @@ class _Folding:
                 wrapper, lambda _, given: as_result(convert(float, wrapper.reward(given)), None), reward
             )
         except (Escape, Refusal) as error:
-            self._refuse_reward(wrapper, str(error))
             self._passing.append(wrapper)
-            return reward
+            return self._refuse_reward(wrapper, str(error))
 
-    def _refuse_reward(self, wrapper: Any, why: str) -> None:
+    def _refuse_reward(self, wrapper: Any, why: str) -> Any:
         name = type(wrapper).__name__
         self._result.reward_refusal = (
             f"The policy sees the reward, and the wrapper {name} can't be folded in: {why.rstrip('.')}. "
             f"{_way_out(name)}"
         )
+        return self._tracer.number(_UNTRACED_REWARD, float)
 
     def _trace(self, wrapper: Any, function: Callable[..., Any], *arguments: Any) -> Any:
         inner = _Inner(wrapper.env, _returns_info(wrapper), _Info())

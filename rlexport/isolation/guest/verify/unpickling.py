@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import pickle
 import sys
@@ -37,10 +38,19 @@ class Loader:
     def bytes(self, data: Any) -> Any:
         stand_in = self._stand_in
 
+        def import_or_stand_in(module: str) -> Any:
+            """Return a module that a pickled function uses."""
+            try:
+                return importlib.import_module(module)
+            except ImportError:
+                return type("Absent", (), {"__getattr__": lambda _, name: stand_in(module, name)})()
+
         class Unpickler(_PICKLE.Unpickler):  # type: ignore[misc]
             def find_class(self, module: str, name: str) -> Any:
                 if module.startswith("ray.") and name.endswith(_HANDLES):
                     return lambda *_: None
+                if module.startswith("ray.cloudpickle") and name == "subimport":
+                    return import_or_stand_in
                 try:
                     return super().find_class(module, name)
                 except (ImportError, AttributeError):

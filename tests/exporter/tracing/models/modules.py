@@ -5,6 +5,8 @@ from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule  # noqa: F401
+from ray.rllib.examples.rl_modules.classes.lstm_containing_rlm import LSTMContainingRLModule  # noqa: F401
+from ray.rllib.examples.rl_modules.classes.tiny_atari_cnn_rlm import TinyAtariCNN  # noqa: F401
 
 
 def doubled(head):

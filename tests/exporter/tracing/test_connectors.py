@@ -1,0 +1,71 @@
+"""Custom connectors give the answers that RLlib's EnvRunner gave, or are refused with advice that works."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlexport
+from tests.cases import Case, assert_same, run_cli
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("connectors")
+    command = [sys.executable, Path(__file__).with_name("train_connectors.py")]
+    environment = os.environ | {"HOME": str(folder), "RLLIB_TEST_NO_TF_IMPORT": "1"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return lambda name: Case(str(folder / name))
+
+
+def refusal(case, tmp_path, **options):
+    with pytest.raises(rlexport.Error) as caught:
+        case.convert(tmp_path / "refused", **options)
+    return caught.value
+
+
+@pytest.mark.parametrize("name", ["history", "stacked", "sides"])
+def test_they_are_traced_with_their_arguments_and_state(name, trained, tmp_path):
+    case = trained(name)
+    error = refusal(case, tmp_path, code=None)
+    assert (error.code, "--code" in error.message, "--after" in error.message) == ("needs-code", True, True)
+    artifact = case.convert(tmp_path / "out", strict=name != "sides")
+    for policy_id in case.facts["spaces"]:
+        case.assert_matches(rlexport.load(artifact, policy=policy_id), policy_id)
+
+
+def test_verify_runs_them_live(trained, tmp_path):
+    case = trained("history")
+    artifact = case.convert(tmp_path / "out", settings={"connectors.History.gain": 1})
+    done = run_cli("verify", artifact.path, "--against", case.checkpoint, "--code", case.hints["code"])
+    assert "does not act as RLlib does" in done.stderr
+
+
+@pytest.mark.parametrize("options", [{"after": "Idle"}, {"settings": {"env_to_module_connector": None}}])
+def test_one_that_does_nothing_needs_no_code(options, trained, tmp_path):
+    case = trained("idle")
+    case.assert_matches(rlexport.load(case.convert(tmp_path / "out", code=None, strict=True, **options)))
+
+
+def test_after_one_that_cannot_be_traced_the_filter_is_kept(trained, tmp_path):
+    case = trained("spectrum")
+    message = refusal(case, tmp_path).message
+    assert re.search(r"connectors.py, line \d+, calls rfft.*\n.*--after Spectrum$", message)
+    artifact = case.convert(tmp_path / "out", code=None, after="Spectrum")
+    episode = rlexport.load(artifact).episode()
+    for step in case.episodes()[0]:
+        assert_same(episode.decide(np.abs(np.fft.rfft(step["obs"]))).dist_inputs, step["dist_inputs"])
+    done = run_cli("verify", artifact.path, "--against", case.checkpoint)
+    assert "Passed: the artifact acts as RLlib does" in done.stdout, done.stderr
+    assert "Spectrum" in refusal(case, tmp_path, code=None, after="Spectre").message
+
+
+def test_one_that_mixes_episodes_is_refused(trained, tmp_path):
+    assert "does not answer as its trace does" in refusal(trained("centred"), tmp_path).message
