@@ -74,7 +74,7 @@ def trace(
         path: graph_input(f"input.{at}", array.shape[1:], array.dtype.name)
         for at, (path, array) in enumerate(by_size[1].items())
     }
-    check_trace(outputs_for(free), free, episodes, feed)
+    check_trace(outputs_for(free), free, episodes, feed, graph, exported.has_no_branches)
     state = {path: memory(tensor_name("model", path[1:]), array) for path, array in initial_state.items()}
     outputs = outputs_for(nodes | state)
     for path, node in state.items():

@@ -47,6 +47,7 @@ class ExportedGraph:
     outputs: dict[str, Path]
     onnx: bytes = b""
     graph_def: bytes = b""  # A frozen TensorFlow graph, which is still to be converted.
+    has_no_branches: bool = False  # Whether the Python code was shown not to depend on the data.
 
 
 @dataclass
