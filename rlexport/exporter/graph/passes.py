@@ -1,6 +1,6 @@
 """The passes that make an exporter's ONNX a flat graph of our opset, with everything constant worked out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from onnx import version_converter
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.graph_check import IR_VERSION, OPERATORS, OPSET
 from rlexport.formats.spaces import Array
+from rlexport.isolation.guest.tracing.stacks import user_line
 from rlexport.runtime.engines.onnx_runtime import onnxruntime  # type: ignore[attr-defined]
 
 Feed = Mapping[str, Array]
@@ -26,8 +27,8 @@ def simplify(data: bytes, feeds: Sequence[Feed]) -> ir.Graph:
     """
     graph = ir.from_proto(_at_our_opset(onnx.load_model_from_string(data))).graph
     _keep_only_structure(graph)
-    _rewrite_erfc(graph)
     while True:
+        _rewrite_functions(graph)
         _remove_unused(graph)
         _refuse_operators(graph, but={"If", *(node.op_type for node in graph if onnx.defs.has(node.op_type))})
         _fold_constants(graph, feeds)
@@ -51,17 +52,25 @@ def _at_our_opset(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _refuse_operators(graph: ir.Graph, but: set[str] | frozenset[str]) -> None:
     found = {node.op_type for node in graph} - but
+    lines = user_lines(node for node in graph if node.op_type in found)
+    place = f", at {'; '.join(lines[:3])}" if lines else ""
     if found & _BRANCHES:
         raise Error(
             "unsupported",
-            f"The model branches or loops on its data ({listing(sorted(found & _BRANCHES))}), and an artifact's graph "
-            "can't. Compute both sides and choose with `where`.",
+            f"The model branches or loops on its data ({listing(sorted(found & _BRANCHES))}){place}, and an "
+            "artifact's graph can't. Compute both sides and choose with `where`.",
         )
     if found:
         raise Error(
             "unsupported",
-            f"The model needs operators that an artifact may not hold: {listing(sorted(found))}.",
+            f"The model needs operators that an artifact may not hold: {listing(sorted(found))}{place}. "
+            "Write that step with other tensor operations. The weights still fit.",
         )
+
+
+def user_lines(nodes: Iterable[ir.Node]) -> list[str]:
+    """Return the lines of the user's code that made these nodes. Only torch's exporter records them."""
+    return list(dict.fromkeys(filter(None, (user_line(node.doc_string or "") for node in nodes))))
 
 
 def _keep_only_structure(graph: ir.Graph) -> None:
@@ -74,16 +83,75 @@ def _keep_only_structure(graph: ir.Graph) -> None:
             value.shape = value.type = None
 
 
-def _rewrite_erfc(graph: ir.Graph) -> None:
-    """Replace Erfc with 1 - Erf. tf2onnx leaves GELU's in the graph, and ONNX has no such operator."""
-    for node in [node for node in graph if node.op_type == "Erfc"]:
-        tape = ir.tape.Tape()
-        erf = tape.op("Erf", node.inputs)
-        one = tape.op(
-            "CastLike", [tape.op("Constant", [], {"value": ir.tensor(np.array(1, np.float32))}), erf]
-        )
-        result = tape.op("Sub", [one, erf])
-        ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [result])
+# Makes a node from an operator's name and its inputs. A number takes the type of the function's argument.
+_Op = Callable[..., ir.Value]
+
+
+def _cosine_of_arcsine(op: _Op, x: ir.Value) -> ir.Value:
+    return op("Sqrt", op("Mul", op("Sub", 1, x), op("Add", 1, x)))
+
+
+def _cosh(op: _Op, x: ir.Value) -> ir.Value:
+    return op("Mul", 0.5, op("Add", op("Exp", x), op("Exp", op("Neg", x))))
+
+
+def _log1p(op: _Op, x: ir.Value) -> ir.Value:
+    """Return log(1 + x). Near 0 the sum would round x away, so there it is a series."""
+    series = op(
+        "Mul",
+        x,
+        op("Sub", 1, op("Mul", x, op("Sub", 1 / 2, op("Mul", x, op("Sub", 1 / 3, op("Mul", x, 1 / 4)))))),
+    )
+    return op("Where", op("Less", op("Abs", x), 0.02), series, op("Log", op("Add", 1, x)))
+
+
+def _asinh(op: _Op, x: ir.Value) -> ir.Value:
+    """Return sign(x) log(|x| + sqrt(x² + 1)), in a form that neither cancels near 0 nor squares a large x."""
+    size = op("Abs", x)
+    inverse = op("Reciprocal", size)
+    rest = op("Div", size, op("Add", inverse, op("Sqrt", op("Add", 1, op("Mul", inverse, inverse)))))
+    return op("Mul", op("Sign", x), _log1p(op, op("Add", size, rest)))
+
+
+def _acosh(op: _Op, x: ir.Value) -> ir.Value:
+    return op("Log", op("Add", x, op("Mul", op("Sqrt", op("Sub", x, 1)), op("Sqrt", op("Add", x, 1)))))
+
+
+# Functions of one argument that exporters write and an artifact may not hold. Erfc is tf2onnx's, and not even ONNX.
+_FUNCTIONS: dict[str, Callable[[_Op, ir.Value], ir.Value]] = {
+    "Erfc": lambda op, x: op("Sub", 1, op("Erf", x)),
+    "Tan": lambda op, x: op("Div", op("Sin", x), op("Cos", x)),
+    "Asin": lambda op, x: op("Atan", op("Div", x, _cosine_of_arcsine(op, x))),
+    "Acos": lambda op, x: op("Mul", 2, op("Atan", op("Sqrt", op("Div", op("Sub", 1, x), op("Add", 1, x))))),
+    "Sinh": lambda op, x: op("Mul", op("Tanh", x), _cosh(op, x)),
+    "Cosh": _cosh,
+    "Asinh": _asinh,
+    "Acosh": _acosh,
+    "Atanh": lambda op, x: op("Mul", 0.5, op("Sub", _log1p(op, x), _log1p(op, op("Neg", x)))),
+}
+
+
+def _rewrite_functions(graph: ir.Graph) -> None:
+    """Replace each of `_FUNCTIONS` with operators that an artifact may hold."""
+    for node in [node for node in graph if node.op_type in _FUNCTIONS]:
+        _rewrite_function(graph, node)
+
+
+def _rewrite_function(graph: ir.Graph, node: ir.Node) -> None:
+    tape, argument = ir.tape.Tape(), node.inputs[0]
+    assert argument is not None
+
+    def as_value(item: ir.Value | float) -> ir.Value:
+        if isinstance(item, ir.Value):
+            return item
+        number = tape.op("Constant", [], {"value": ir.tensor(np.array(item, np.float64))})
+        return tape.op("CastLike", [number, argument])
+
+    def op(name: str, *inputs: ir.Value | float) -> ir.Value:
+        return tape.op(name, [as_value(item) for item in inputs], doc_string=node.doc_string)
+
+    result = _FUNCTIONS[node.op_type](op, argument)
+    ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [result])
 
 
 def _remove_unused(graph: ir.Graph) -> None:

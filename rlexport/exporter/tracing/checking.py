@@ -1,15 +1,16 @@
 """Running nodes on ONNX Runtime, to draw a traced model's inputs and to check its trace against the live model."""
 
 from collections.abc import Callable, Mapping
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
+import onnx_ir as ir
 
-from rlexport.errors import Error
+from rlexport.errors import Error, brief
 from rlexport.exporter.graph.lowering import GraphPlan, collect_weights, encode_graph, in_order
 from rlexport.exporter.graph.nodes import Node, apply
-from rlexport.exporter.graph.passes import does_not_run
+from rlexport.exporter.graph.passes import does_not_run, user_lines
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Space, leaves
 from rlexport.formats.spaces.sampling import uniform, varied
@@ -77,15 +78,34 @@ def draw_samples(inputs: Mapping[Path, Node], observations: Space, actions: Spac
     return samples
 
 
+# What nearly every network is made of, and so is no suspect when a trace is wrong.
+_COMMON_OPERATORS = frozenset(
+    """
+    Add Concat Conv Flatten Gemm Identity MatMul Mul Relu Reshape Shape Sigmoid Squeeze Sub Tanh Transpose Unsqueeze
+    """.split()  # noqa: SIM905
+)
+_SHOWN_NUMBERS, _SHOWN_MEMBERS, _SHOWN_LINES = 8, 4, 5
+_TRACED_ROWS = 3  # The batch that the guest traces with.
+_BATCH_ADVICE = "Take the batch size from x.shape[0] or use -1, and don't branch or loop on it."
+
+
+class _Fault(NamedTuple):
+    text: str
+    row: int  # In the batch.
+
+
 def check_trace(
     outputs: dict[Path, Node],
     inputs: dict[Path, Node],
     episodes: list[list[RecordedStep]],
     feed: Callable[[list[int]], dict[Path, Array]],
+    graph: ir.Graph,
+    has_no_branches: bool,
 ) -> None:
-    """Refuse a trace that does not give the live model's answers.
+    """Refuse a trace that does not give the live model's answers, with the observation and the likeliest cause.
 
     The graph carries its own state forward, so that small errors can add up as they would in use.
+    `graph` is what `outputs` were made from. It knows the lines of the user's code.
     """
 
     def run(given: Mapping[Path, Array]) -> dict[Path, Array]:
@@ -94,41 +114,85 @@ def check_trace(
         except Exception as error:  # ONNX Runtime's exception classes share no base.
             raise does_not_run(error) from error
 
+    def batch_fault(step: RecordedStep) -> _Fault | None:
+        """Compare the live model's answers in a batch with those that it gave to each row alone."""
+        singly = {path: np.stack([alone[row][path] for row in step.rows]) for path in outputs}
+        return _difference(singly, step.outputs, len(step.rows))
+
+    def cause(row: int, number: int) -> str:
+        if number > 1:
+            return (
+                f"Its first step is right, so rounding errors may grow in its state. Otherwise: {other_cause}"
+            )
+        if any(batch_fault(steps[0]) for steps in episodes):
+            return f"The model's Python code depends on the batch size, and a trace keeps one outcome. {_BATCH_ADVICE}"
+        for size in (1, _TRACED_ROWS):
+            found = {path: array[:1] for path, array in run(feed([row] * size)).items()}
+            if not _difference(found, alone[row], 1):
+                return f"It is right in a batch of {size}, so it has kept a batch size. {_BATCH_ADVICE}"
+        return other_cause
+
     try:
         runner = NodeRunner(outputs)
     except Error as error:
         raise does_not_run(error) from error
+    other_cause = _operator_or_branch(graph, has_no_branches)
     alone = {steps[0].rows[0]: steps[0].outputs for steps in episodes if len(steps[0].rows) == 1}
     for steps in episodes:
         state: dict[Path, Array] = {}
         for number, step in enumerate(steps, 1):
             found, size = run(feed(step.rows) | state), len(step.rows)
             if fault := _difference(found, step.outputs, size):
+                row = step.rows[fault.row]
                 raise Error(
                     "unsupported",
-                    f"The trace does not answer as the model does: {fault}, on step {number} with a batch of {size}. "
-                    "The model's Python code depends on its data or on the batch size, and a trace keeps only one "
-                    "outcome. Write that part with tensor operations, such as `where`.",
+                    f"The trace does not answer as the model does: {fault.text}, on step {number} with a batch of "
+                    f"{size}, for {_observation(feed([row]))}. {cause(row, number)}",
                 )
             state = {path: array for path, array in found.items() if path in inputs}
-        rows = steps[0].rows
-        singly = {path: np.stack([alone[row][path] for row in rows]) for path in outputs}
-        if fault := _difference(singly, steps[0].outputs, len(rows)):
+        if fault := batch_fault(steps[0]):
             raise Error(
                 "unsupported",
-                f"The model's answer to one observation depends on the others in its batch: {fault}. "
-                "A server batches unrelated requests, so each row must stand alone.",
+                f"The model's answer to one observation depends on the others in its batch: {fault.text}, for "
+                f"{_observation(feed([steps[0].rows[fault.row]]))}. A server batches unrelated requests, so each row "
+                "must stand alone. Look for a mean, a norm or attention over the batch's axis.",
             )
 
 
-def _difference(found: Mapping[Path, Array], expected: Mapping[Path, Array], rows: int) -> str | None:
+def _operator_or_branch(graph: ir.Graph, has_no_branches: bool) -> str:
+    if not has_no_branches:
+        return (
+            "Either the model's Python code depends on its data, and a trace keeps only one outcome, or an operator "
+            "was exported wrongly. Write a branch with tensor operations, such as `where`."
+        )
+    lines = user_lines(node for node in graph if node.op_type not in _COMMON_OPERATORS)
+    suspects = f" The less common ones are at {'; '.join(lines[:_SHOWN_LINES])}." if lines else ""
+    return (
+        "No Python code depends on the data, so the likeliest cause is an operator that was exported wrongly, or "
+        f"that magnifies rounding errors.{suspects} Write it with other tensor operations. The weights still fit."
+    )
+
+
+def _observation(given: Mapping[Path, Array]) -> str:
+    """Show the start of one row's observation, as the model takes it."""
+    root = "parts" if any(path[0] == "parts" for path in given) else "obs"
+    shown = []
+    for path, array in [item for item in given.items() if item[0][0] == root][:_SHOWN_MEMBERS]:
+        numbers = [f"{number:.6g}" for number in array.ravel()[:_SHOWN_NUMBERS]]
+        more = ", ..." if array.size > _SHOWN_NUMBERS else ""
+        shown.append(f"obs{''.join(f'[{brief(key)}]' for key in path[1:])} = [{', '.join(numbers)}{more}]")
+    return ", ".join(shown) or "a sample"
+
+
+def _difference(found: Mapping[Path, Array], expected: Mapping[Path, Array], rows: int) -> _Fault | None:
     for path, ours in found.items():
         name, theirs = ".".join(map(str, path)), expected[path]
         if ours.size != theirs.size or len(ours) != rows:
-            return f"{name} has {ours.size} numbers in place of {theirs.size}"
+            return _Fault(f"{name} has {ours.size} numbers in place of {theirs.size}", 0)
         ours, theirs = ours.reshape(rows, -1), theirs.reshape(rows, -1)
         # A sample may be one that the environment never gives, such as a mask with nothing allowed.
         ours, theirs = (np.where(np.isnan(theirs), 0, array) for array in (ours, theirs))
-        if (worst := row_differences(ours, theirs).max()) > TOLERANCE:
-            return f"{name} is off by {worst:.2g}"
+        gaps = row_differences(ours, theirs)
+        if gaps.max() > TOLERANCE:
+            return _Fault(f"{name} is off by {gaps.max():.2g}", int(gaps.argmax()))
     return None

@@ -104,14 +104,39 @@ def test_recurrent_factory_gives_one_id_wherever_it_lies(tmp_path):
         # No sample comes near this one.
         ("if x.max() > 1e9:\n    x = x.clamp(max=1e9)", "", "unsupported", r"net\.py, line 15"),
         ("x = torch.from_numpy(x.numpy() * 2)", "", "unsupported", "depends on the data"),
-        ("if len(x) == 1:\n    x = -x", "", "unsupported", "does not answer as the model does"),
+        ("if len(x) == 1:\n    x = -x", "", "unsupported", "code depends on the batch size"),
+        ("x = x * len(x) / x.shape[0]", "", "unsupported", "has kept a batch size"),
+        (
+            "x = self.angle(x, x)",
+            "self.angle = torch.jit.trace(lambda y, x: y.atan2(x), (torch.ones(1), torch.ones(1)))",
+            "unsupported",
+            r"obs\['observations'\] = \[.*exported wrongly.*net\.py, line 1[15]",
+        ),
+        ("x = x.lgamma()", "", "unsupported", r"can't export the model at .*net\.py, line 15: .*lgamma"),
         ("x = x - x.mean(0)", "", "unsupported", "others in its batch"),
         ("x = nn.functional.dropout(x)", "", "unsupported", "different answers to the same input"),
         ("x = self.extra[0](x)", "self.extra = [nn.Linear(6, 6)]", "no-weights", "never saved"),
-        ("x = x.tan()", "", "unsupported", "operators.*Tan"),
+        (
+            "x = x * x[:, :4].reshape(-1, 2, 2).det()[:, None]",
+            "",
+            "unsupported",
+            r"operators.*Det.*net\.py, line 15",
+        ),
         ("", "self.extra = nn.Linear(1, 1)", "mismatch", "checkpoint lacks 'extra.weight'"),
     ],
-    ids=["rare branch", "numpy", "batch size", "mixed rows", "random", "unsaved", "operator", "weights"],
+    ids=[
+        "rare branch",
+        "numpy",
+        "batch size",
+        "kept size",
+        "wrong operator",
+        "no export",
+        "mixed rows",
+        "random",
+        "unsaved",
+        "operator",
+        "weights",
+    ],
 )
 def test_refusals(change, setup, code, words, tmp_path):
     with pytest.raises(rlexport.Error, match=words) as caught:

@@ -41,11 +41,12 @@ class _Exit:
     value: Any
 
 
-def refuse_branches(call: Callable[[nests.Flat], nests.Flat], inputs: Callable[[], nests.Flat]) -> None:
+def refuse_branches(call: Callable[[nests.Flat], nests.Flat], inputs: Callable[[], nests.Flat]) -> bool:
+    """Refuse a model whose Python code depends on the data. Return whether all of it could be watched."""
     try:
         exits, histories = _watch(call, inputs(), {})
     except Exception:  # This torch or this model can't take a Tensor subclass. The samples are still checked.
-        return
+        return False
     firsts = {(item.code, item.line): at for at, item in reversed(list(enumerate(exits)))}
     for at in sorted(firsts.values())[:_MAX_PLACES]:
         for other in _others(exits[at].value):
@@ -60,6 +61,7 @@ def refuse_branches(call: Callable[[nests.Flat], nests.Flat], inputs: Callable[[
                     f"{exits[at].line}, and a trace would keep only one outcome. Write it with tensor operations, "
                     "such as torch.where.",
                 )
+    return len(firsts) <= _MAX_PLACES
 
 
 def _watch(

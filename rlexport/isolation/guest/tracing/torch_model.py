@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 import io
 import re
-import sys
-from functools import partial, reduce
+import traceback
 from typing import Any, Callable
 
 import numpy as np
@@ -16,7 +15,9 @@ import torch.onnx.utils
 from ..errors import Refusal
 from . import nests
 from .messages import ExportedGraph, TraceRequest
+from .stacks import user_line
 from .torch_branches import refuse_branches
+from .torch_gaps import exporter_gaps_filled
 from .traceable import TraceableModel, as_array, weights_mismatch
 
 _OPSETS = range(18, 8, -1)
@@ -39,7 +40,7 @@ class TorchModel:
 
     def export(self, inputs: nests.Flat) -> ExportedGraph:
         with torch.no_grad():
-            refuse_branches(self._call, lambda: _tensors(inputs))
+            has_no_branches = refuse_branches(self._call, lambda: _tensors(inputs))
         paths = list(self.run(inputs))
         call = self._call
 
@@ -53,8 +54,10 @@ class TorchModel:
         graph = ExportedGraph(
             {f"rlexport_in{at}": path for at, path in enumerate(inputs)},
             {f"rlexport_out{at}": path for at, path in enumerate(paths)},
+            has_no_branches=has_no_branches,
         )
-        graph.onnx = _export(step, tuple(_tensors(inputs).values()), graph.inputs, graph.outputs)
+        with exporter_gaps_filled(lambda: self.run(inputs)):
+            graph.onnx = _export(step, tuple(_tensors(inputs).values()), graph.inputs, graph.outputs)
         return graph
 
     def depends_on_mode(self, inputs: nests.Flat) -> bool:
@@ -93,9 +96,12 @@ def _load(model: Any, stored: dict[str, Any], spare: str) -> None:
 
 
 def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs: dict[str, Any]) -> bytes:
-    """Export with the tracing exporter: every torch has it, and it puts no paths in the graph."""
-    fill_exporter_gaps()
-    options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
+    """Export with the tracing exporter, which every torch has.
+
+    `verbose` puts each node's Python stack in its doc string, for messages. No artifact keeps that.
+    """
+    wanted = {"dynamo": False, "verbose": True, "strip_doc_string": False}
+    known = inspect.signature(torch.onnx.export).parameters
     for opset in _OPSETS:
         file = io.BytesIO()
         try:
@@ -107,49 +113,31 @@ def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs
                 output_names=list(outputs),
                 dynamic_axes={name: {0: "batch"} for name in inputs},
                 opset_version=opset,
-                **options,
+                **{name: value for name, value in wanted.items() if name in known},
             )
-        except (ValueError, RuntimeError) as error:
+        except Refusal:
+            raise
+        except Exception as error:  # The exporter raises every kind, assertions too.
             if "Unsupported ONNX opset version" in str(error):
                 continue
-            reason = str(error).strip().splitlines()[0][:300]
-            raise Refusal(
-                "unsupported", f"torch {torch.__version__} can't export the model: {reason}"
-            ) from error
+            raise _failed_export(error) from error
         return file.getvalue()
     raise Refusal("unsupported", f"torch {torch.__version__} is too old to export the model.")
 
 
-def fill_exporter_gaps() -> None:
-    # It imports the onnx package only to look for custom functions, and an old environment may lack that.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.onnx") and "_add_onnxscript_fn" in vars(module):
-            vars(module)["_add_onnxscript_fn"] = lambda proto, *_: proto
-    torch.nanmean = torch.Tensor.nanmean = _nanmean
-    if int(torch.__version__.partition(".")[0]) < 2:
-        torch.broadcast_tensors, torch.cat = _broadcast, partial(_concatenate, torch.cat)
-
-
-def _nanmean(tensor: Any, *arguments: Any, **options: Any) -> Any:
-    """Return a mean that old exporters can trace. A dueling head centres its advantages with `nanmean`."""
-    counts = ~torch.isnan(tensor)
-    total = torch.where(counts, tensor, torch.zeros_like(tensor)).sum(*arguments, **options)
-    return total / counts.to(tensor.dtype).sum(*arguments, **options)
-
-
-def _broadcast(*tensors: Any) -> tuple[Any, ...]:
-    """Broadcast tensors by arithmetic.
-
-    Every distribution broadcasts its parameters, with an operator that old exporters lack.
-    """
-    whole = sum(torch.zeros_like(item, dtype=torch.float32) for item in tensors)
-    return tuple(item.expand_as(whole) for item in tensors)
-
-
-def _concatenate(plain: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
-    """Concatenate tensors after casting them to one type.
-
-    Old exporters forget that torch promotes the parts to one type, as it does a one-hot action.
-    """
-    common = reduce(torch.promote_types, (item.dtype for item in tensors))
-    return plain([item.to(common) for item in tensors], *arguments, **options)
+def _failed_export(error: Exception) -> Refusal:
+    """Return a refusal with the user's line: the one that raised, or that made the node that the exporter was at."""
+    stack = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        nodes = [item for item in frame.f_locals.values() if isinstance(item, torch._C.Node)]
+        if nodes and frame.f_code.co_name == "_run_symbolic_function":
+            stack = nodes[0].sourceRange()
+            break
+        stack = f"{frame.f_code.co_filename}({line}): {frame.f_code.co_name}\n{stack}"
+    place = user_line(stack)
+    reason = re.split(r"\n| Please |  ?\[Caused by", str(error).strip())[0][:300].rstrip(". ")
+    return Refusal(
+        "unsupported",
+        f"torch {torch.__version__} can't export the model{f' at {place}' if place else ''}: "
+        f"{reason or type(error).__name__}. Write that step with other tensor operations. The weights still fit.",
+    )

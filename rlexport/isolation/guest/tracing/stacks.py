@@ -1,0 +1,18 @@
+"""Finding the user's line in a Python stack, as torch records one for each traced operator."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_FRAME = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
+_LIBRARY = re.compile(r"-packages[\\/](torch|ray)[\\/]|^<|[\\/](runpy|contextlib)\.py$")
+_OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+
+
+def user_line(stack: str) -> str | None:
+    """Return "FILE, line N" for the first frame that is not torch's, Ray's or ours. The innermost comes first."""
+    for file, line in _FRAME.findall(stack):
+        if not (_LIBRARY.search(file) or file.startswith(_OWN)):
+            return f"{file}, line {line}"
+    return None

@@ -1,0 +1,57 @@
+"""Ordinary torch converts, and each operator gives torch's own answer."""
+
+import pickle
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlexport
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+SOURCE = Path(__file__).with_name("models") / "operators.py"
+
+
+def convert(folder, names, width, **options):
+    import gymnasium
+
+    state = {"default_policy": {"weights": {"scale": np.ones(1, "f")}, "global_timestep": 0}}
+    worker = pickle.dumps({"state": state, "filters": {}})
+    (folder / "checkpoint-1").write_bytes(pickle.dumps({"worker": worker}))
+    return rlexport.convert(
+        folder / "checkpoint-1",
+        folder / "out",
+        code=f"{SOURCE}:Operators",
+        spaces=(gymnasium.spaces.Box(-9, 9, (6,)), gymnasium.spaces.Discrete(len(names) * width)),
+        settings={"algorithm": "PG", "model.custom_model_config.names": names},
+        **options,
+    )
+
+
+@pytest.fixture(scope="module")
+def operators(tmp_path_factory):
+    """The names, the live model, and its artifact."""
+    code = runpy.run_path(str(SOURCE))
+    names = [*code["FUNCTIONS"], *code["LAYERS"]]
+    return (
+        names,
+        code["Operators"](names),
+        convert(tmp_path_factory.mktemp("operators"), names, code["WIDTH"]),
+    )
+
+
+def test_each_operator_gives_torchs_answer(operators):
+    import torch
+
+    names, model, artifact = operators
+    policy, random = rlexport.load(artifact), np.random.default_rng(0)
+    drawn = [random.normal(size=(4, 6)) * scale for scale in (1e-4, 1, 3)]
+    wrong = set()
+    for row in np.concatenate([*drawn, random.integers(-1, 2, (12, 6)), np.zeros((1, 6))]).astype("f"):
+        with torch.no_grad():
+            expected = model(torch.from_numpy(row[None])).numpy().reshape(len(names), -1)
+        found = policy.decide(row).dist_inputs.reshape(expected.shape)
+        is_close = np.isclose(found, expected, rtol=1e-4, atol=1e-4).all(1)
+        wrong |= {name for name, close in zip(names, is_close, strict=True) if not close}
+    assert not wrong
