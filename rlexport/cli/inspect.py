@@ -1,5 +1,6 @@
 """`rlexport inspect`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,13 +18,31 @@ def inspect(
         str | None, Option(help="The score to list for each checkpoint. By default, the mean return.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    starter: Annotated[
+        str | None,
+        Option(
+            metavar="FILE", help="Write a network that fits the tensors, with blanks to fill in, for --code."
+        ),
+    ] = None,
+    policy: Annotated[str | None, Option(help="The policy that --starter is for.")] = None,
 ) -> None:
+    from rlexport.errors import Error
     from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.formats.artifact import is_artifact
+    from rlexport.storage.paths import local_path
 
+    if policy is not None and starter is None:
+        raise Error("bad-argument", "--policy chooses the policy for --starter. Give both, or neither.")
+    target = None if starter is None else local_path(starter, "--starter")
     with fetched(path) as root:
-        if is_artifact(root):
+        if target and is_artifact(root):
+            raise Error(
+                "bad-argument", "--starter needs a checkpoint. This is an artifact, which needs no code."
+            )
+        if target:
+            _write_starter(path, root, policy, target, as_json)
+        elif is_artifact(root):
             _show_artifact(root, as_json)
         elif len(found := list_checkpoints(root)) > 1:
             _show_experiment(path, root, found, metric, as_json)
@@ -68,6 +87,46 @@ def _show_checkpoint(given: str, path: Path, as_json: bool) -> None:
         print_rows([("policy", name), ("refused", error.message)])
     if found.policies and not found.refusals:
         print(f"Next: {command_line('rlexport', 'convert', given)}")
+    _offer_starters(
+        given, path, [name for name, error in found.refusals.items() if error.code == "needs-code"]
+    )
+
+
+def _offer_starters(given: str, path: Path, policies: list[str]) -> None:
+    """Print the command that writes a starter, for each of these policies that can have one."""
+    from rlexport.errors import Error
+    from rlexport.exporter.frontends.rllib.frontend import read_chosen
+    from rlexport.exporter.frontends.rllib.starter import make_starter
+    from rlexport.exporter.options import ConvertOptions
+
+    if not policies:
+        return
+    try:
+        checkpoint = read_chosen(path, ConvertOptions())
+    except Error:  # It is another frontend's.
+        return
+    for name in policies:
+        with suppress(Error):
+            make_starter(checkpoint, name)
+            choice = ["--policy", name] if len(checkpoint.policies) > 1 else []
+            command = command_line("rlexport", "inspect", given, "--starter", "net.py", *choice)
+            print(f"If the code is gone, start from the tensors: {command}")
+
+
+def _write_starter(given: str, path: Path, policy: str | None, target: Path, as_json: bool) -> None:
+    from rlexport.exporter.frontends.rllib.frontend import read_chosen
+    from rlexport.exporter.frontends.rllib.starter import make_starter, write_starter
+    from rlexport.exporter.options import ConvertOptions
+
+    starter = make_starter(read_chosen(path, ConvertOptions()), policy)
+    write_starter(starter, target)
+    if as_json:
+        print_json({"kind": "starter", "path": str(target), "options": starter.options})
+        return
+    print(
+        printable(f"Wrote {target}. Replace each fill_in(...) in it: the tensors don't show those answers.")
+    )
+    print(f"Next: {command_line('rlexport', 'convert', given, '--code', target, *starter.options)}")
 
 
 def _show_experiment(
