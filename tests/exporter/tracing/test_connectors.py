@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rlexport
-from tests.cases import Case, assert_same, run_cli
+from tests.cases import CASES, Case, assert_same, run_cli
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("connectors")
     command = [sys.executable, Path(__file__).with_name("train_connectors.py")]
-    environment = os.environ | {"HOME": str(folder), "RLLIB_TEST_NO_TF_IMPORT": "1"}
+    path = os.pathsep.join(map(str, [Path(__file__).with_name("models"), CASES.with_name("make")]))
+    environment = os.environ | {"HOME": str(folder), "PYTHONPATH": path, "RLLIB_TEST_NO_TF_IMPORT": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return lambda name: Case(str(folder / name))

@@ -1,20 +1,20 @@
-"""Train with each pipeline of models/connectors.py, and record the EnvRunner's answers in the current folder."""
+"""Record the EnvRunner's answers with each pipeline of models/connectors.py, in the current folder.
+
+PYTHONPATH must have `models` and `tests/fixtures/make`.
+"""
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
+import connectors
+import module_answers
 import numpy as np
 import ray
+import record
 from gymnasium.spaces import Discrete
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
-
-sys.path[:0] = [str(Path(__file__).with_name("models")), str(Path(__file__).parents[2] / "fixtures" / "make")]
-import connectors
-import module_answers
-import record
 from scripted import Scripted, ScriptedTeam, box
 
 DISCRETE, CONTINUOUS = (box(-2, 2, (4,)), Discrete(3)), (box(-2, 2, (4,)), box([-1, 2], [3, 5]))
