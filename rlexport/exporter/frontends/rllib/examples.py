@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
 from rlexport.exporter.frontends.rllib.context import Context, Network
@@ -62,16 +64,17 @@ def _mask_and_rest(features: Features) -> tuple[Node, Feature]:
     return flatten(cast(mask.node)), rest
 
 
-def _masked(logits: Node, mask: Node) -> Node:
+def _masked(logits: Node, mask: Node, is_torch: bool) -> Node:
     if mask.shape != logits.shape:
         raise shape_mismatch("action_mask", f"the shape {mask.shape}", logits.shape)
-    return logits + elementwise("Max", apply("Log", mask), -3.4e38)
+    least = -3.4e38 if is_torch else float(np.finfo(np.float32).min)
+    return logits + elementwise("Max", apply("Log", mask), least)
 
 
 def _masking_module(context: Context, weights: Weights, features: Features, space: Space) -> Network:
     mask, rest = _mask_and_rest(features)
     network = module_network(context, weights, rest, space)
-    return replace(network, dist_inputs=_masked(network.dist_inputs, mask))
+    return replace(network, dist_inputs=_masked(network.dist_inputs, mask, weights.is_torch))
 
 
 def _masking_model(context: Context, weights: Weights, features: Features, space: Space) -> Network:
@@ -83,7 +86,7 @@ def _masking_model(context: Context, weights: Weights, features: Features, space
     if context.settings.algorithm == "APPO":
         weights.explain("$^", ".*", keep=True)  # The target network.
     is_off = context.settings.flag("model.custom_model_config.no_masking", False)
-    return Network(output.result if is_off else _masked(output.result, mask), output.value)
+    return Network(output.result if is_off else _masked(output.result, mask, weights.is_torch), output.value)
 
 
 def _input(features: Features, rank: int) -> Node:

@@ -58,8 +58,9 @@ def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, An
             config, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value)
         )
     from rlexport.exporter.frontends.rllib.custom_model import plain_value
+    from rlexport.isolation.guest.envs.making import CHECKPOINT
 
-    return plain_value(config, "env_config")  # type: ignore[no-any-return]
+    return {**plain_value(config, "env_config"), CHECKPOINT: str(checkpoint.path.absolute())}
 
 
 def read_chosen(source: Path, options: ConvertOptions) -> Checkpoint:

@@ -67,6 +67,9 @@ def _needs_spaces(context: Context) -> Error:
     weights = context.stored.weights
     inputs, outputs = (_width(weights, *side) for side in ((_FIRST_LAYER, False), (_LAST_LAYER, True)))
     sizes = []
+    if name := context.settings.get("model.custom_preprocessor", None):
+        sizes.append(f"comes after the preprocessor {brief(name)}, whose input is the observation,")
+        inputs = None
     if inputs:
         sizes.append(f"takes {inputs} numbers")
     if outputs:

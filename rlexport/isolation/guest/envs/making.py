@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import Refusal
 from ..importing import import_source
 
+CHECKPOINT = "rlexport.checkpoint"  # In a config, it becomes the attribute `checkpoint` instead of a key.
 _CONFIG_NAMES = ("config", "env_config", "env_context", "cfg", "context", "ctx", "_")
 _FORMS = "Give a Gymnasium id, MODULE:CALLABLE or FILE.py:CALLABLE."
 
@@ -22,6 +23,7 @@ class EnvContext(dict):  # type: ignore[type-arg]
 
     worker_index = num_workers = vector_index = 0
     remote = recreated_worker = False
+    checkpoint: str | None = None  # The one that is being converted, for --wrappers.
 
 
 def is_env(thing: Any) -> bool:
@@ -34,11 +36,9 @@ def make_env(source: Any, config: dict[str, Any], copy: int, *, config_is_option
         return source
     if isinstance(source, str):
         source = _resolve(source)
-    env = (
-        _from_id(source, config)
-        if isinstance(source, str)
-        else _call(source, config, copy, config_is_optional)
-    )
+    context = EnvContext(config)
+    context.vector_index, context.checkpoint = copy, context.pop(CHECKPOINT, None)
+    env = _from_id(source, context) if isinstance(source, str) else _call(source, context, config_is_optional)
     if not is_env(env):
         raise Refusal("bad-argument", f"The callable gave a {type(env).__name__}, which is no environment.")
     if hasattr(env, "agent_iter"):
@@ -86,7 +86,7 @@ def _import(where: str) -> Any:
     return module
 
 
-def _call(creator: Any, config: dict[str, Any], copy: int, config_is_optional: bool) -> Any:
+def _call(creator: Any, config: dict[str, Any], config_is_optional: bool) -> Any:
     """Call what makes the environment.
 
     RLlib's creators take the config whole. Gymnasium's and PettingZoo's take keywords.
@@ -99,9 +99,7 @@ def _call(creator: Any, config: dict[str, Any], copy: int, config_is_optional: b
     if first and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
         required = first.default is first.empty and first.name not in config
         if required or first.name in _CONFIG_NAMES:
-            context = EnvContext(config)
-            context.vector_index = copy
-            return creator(context)
+            return creator(config)
     if config_is_optional and not any(item.kind is item.VAR_KEYWORD for item in parameters.values()):
         config = {key: value for key, value in config.items() if key in parameters}
     return creator(**config)

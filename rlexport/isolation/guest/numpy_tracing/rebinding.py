@@ -137,6 +137,8 @@ def stand_in(value: Any) -> Any:
     ):
         return value
     home = value.__name__ if is_module else getattr(value, "__module__", None) or ""
+    if home == "torch":  # Code may ask whether it has a tensor. A call that computes stops the trace.
+        return value
     for name, what in _FORBIDDEN_MODULES.items():
         if f"{home}.".startswith(f"{name}."):
             return Forbidden(what)

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from ..envs.making import CHECKPOINT
 from ..project import open_code
 from ..spaces import to_gym
 from .policy_files import tune_metadata
@@ -37,7 +38,9 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
     request["spaces"] = {name: tuple(map(to_gym, pair)) for name, pair in request["spaces"].items()}
     script, loader = Script(request["episodes"]), Loader()
     if request["wrappers"]:
-        script.wrap = lambda env, config: wrapped(env, request["wrappers"], config, request["after_wrapper"])
+        script.wrap = lambda env, config: wrapped(
+            env, request["wrappers"], {**config, CHECKPOINT: request["checkpoint"]}, request["after_wrapper"]
+        )
     loader.stand_in_for_rllibs_pickle()
     restored = restore(Path(request["checkpoint"]), loader)
     # Only the RLModule stack needs torch for certain.
