@@ -15,7 +15,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from rlexport import Error
-from rlexport.cli import app
+from rlexport.cli import make_app
 from rlexport.cli.flags import read_port
 from rlexport.server import workers
 from rlexport.server.app import create_app
@@ -39,7 +39,7 @@ def test_a_checkpoint_and_an_archive_leave_nothing_behind(tmp_path, cartpole, ot
 
 def test_every_flag_has_a_variable_and_is_documented():
     manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
-    for option in typer.main.get_command(app).commands["serve"].params[1:]:
+    for option in typer.main.get_command(make_app()).commands["serve"].params[1:]:
         flag = option.opts[0]
         assert option.envvar == "RLEXPORT" + flag[1:].upper().replace("-", "_")
         assert f"`{flag}" in manual

@@ -65,7 +65,6 @@ CASES = {
         {},
     ),
     "tf-PPO-example": ("masked module", "Discrete", {"custom_model": f"{MASKING}.ActionMaskModel"}, {}),
-    "torch-PPO-preprocessor": ("masked module", "Discrete", {"custom_preprocessor": "polar"}, FILTERED),
     "module-DQN-DoublingQCatalog": ("vector", "Discrete", {}, {}),
     "module-SAC-DoublingSacCatalog": ("vector", "bounded Box", {}, {}),
 }
@@ -85,7 +84,6 @@ def make(name):
     case.LARGEST = np.inf  # Masked logits are huge.
     (framework, algorithm, theme), (observed, acted, model, config) = name.split("-"), CASES[name]
     file = {"torch": "torch_models", "module": "modules"}.get(framework, "tf_models")
-    file = "preprocessors" if theme == "preprocessor" else file
     code = importlib.import_module(file)
     model = {"fcnet_hiddens": [10, 8], "max_seq_len": 4, **model}
     if theme == "cnn":

@@ -9,6 +9,7 @@ from tests.cases import CARTPOLE, Case, all_cases
 
 MASKED = Case("2.61.0-ppo-torch-action-mask")
 CLASSES = {
+    "2.35.0-ppo-torch-custom-connector": "Polar",
     "1.13.0-ppo-torch-custom-preprocessor": "polar",
     "1.0.1-ppo-torch-custom-dropout": "dropping",
     "1.2.0-ppo-torch-custom-dropout": "dropping",

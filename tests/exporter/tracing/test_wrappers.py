@@ -111,9 +111,8 @@ STOCK = {
     "time": lambda: wrappers.TimeAwareObservation(wrappers.TimeLimit(Plant(), 50), normalize_time=True),
     "flatten": lambda: wrappers.FlattenObservation(Plant(NESTED)),
     "grey": lambda: wrappers.FrameStackObservation(wrappers.GrayscaleObservation(Plant(IMAGE)), 2),
-    "rescale": lambda: wrappers.DtypeObservation(
-        wrappers.RescaleObservation(Plant(), np.float32(0), np.float32(1)), np.float64
-    ),
+    "rescale": lambda: wrappers.RescaleObservation(Plant(), np.float32(0), np.float32(1)),
+    "dtype": lambda: wrappers.DtypeObservation(Plant(IMAGE), np.float32),
     "reshape": lambda: wrappers.ReshapeObservation(Plant(), (2, 2)),
     "discretize": lambda: wrappers.DiscretizeObservation(Plant(BOUNDED), 3),
     "lambda": lambda: wrappers.TransformObservation(

@@ -203,23 +203,27 @@ def _previous_action(context: Context, space: Space) -> Any:
     return nest(space, (parts[path] for path, _ in leaves(space)))
 
 
+def note_environment(context: Context, assumptions: list[str], traced_under: str | None) -> None:
+    """Note how the environment that ran the user's code differs from the one that trained it."""
+    for message in assumptions:
+        context.notes.assume(message, "--python PATH")
+    trained = str(context.options.settings.get("ray_version") or context.checkpoint.ray_version or "")
+    if traced_under and trained and parse_version(traced_under)[:2] != parse_version(trained)[:2]:
+        context.notes.assume(
+            f"The code was trained under Ray {trained} and traced under {traced_under}. What it uses of RLlib is "
+            "assumed to compute the same in both.",
+            "--python PATH",
+        )
+
+
 def _take_notes(context: Context, result: TraceResult) -> None:
-    settings, notes, trained = context.settings, context.notes, context.checkpoint.ray_version
+    settings, notes = context.settings, context.notes
     if not (settings.recorded or context.stored.module_class or settings.is_given("model.custom_model")):
         notes.assume(
             "Nothing records the model's config, so the code got RLlib's defaults for all that --set does not give.",
             "--set model.custom_model=NAME",
         )
-    for message in result.assumptions:
-        notes.assume(message, "--python PATH")
-    traced_under = result.ray_version
-    trained = str(context.options.settings.get("ray_version") or trained or "")
-    if traced_under and trained and parse_version(traced_under)[:2] != parse_version(trained)[:2]:
-        notes.assume(
-            f"The model was trained under Ray {trained} and traced under {traced_under}. What it uses of RLlib is "
-            "assumed to compute the same in both.",
-            "--python PATH",
-        )
+    note_environment(context, result.assumptions, result.ray_version)
     rule = "module_acts_in_eval_mode" if context.stored.module_class else "torch_policy_acts_in_eval_mode"
     if result.depends_on_mode and not settings.rule(rule):
         notes.deviate(

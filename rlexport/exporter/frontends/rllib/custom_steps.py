@@ -9,7 +9,7 @@ import msgspec
 from rlexport.errors import Error, brief, shell_word
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import BY_AGENT, Context
-from rlexport.exporter.frontends.rllib.custom_model import model_config, plain_value
+from rlexport.exporter.frontends.rllib.custom_model import model_config, note_environment, plain_value
 from rlexport.exporter.graph.distributions import raw_action
 from rlexport.exporter.graph.nodes import Node, cast, reshape, take
 from rlexport.exporter.graph.recurrent import earlier, previous_reward, window
@@ -196,8 +196,7 @@ def _trace(context: Context, request: ConnectorRequest, what: str, advice: str) 
         raise found
     if found.shows_agent:
         context.traces[BY_AGENT] = True
-    for message in found.assumptions:
-        context.notes.assume(message, "--python PATH")
+    note_environment(context, found.assumptions, found.ray_version)
     key = f"connectors.{short_name(request.name)}"
     if found.unrecorded and context.settings.get(f"{key}.defaults", None) is not True:
         context.notes.assume(

@@ -40,7 +40,7 @@ from rlexport.formats.spec import Wrapper
 
 
 def open_context(
-    checkpoint: Checkpoint, policy_id: str, options: ConvertOptions, traces: dict[bytes, Any]
+    checkpoint: Checkpoint, policy_id: str, options: ConvertOptions, traces: dict[bytes, Any] | None = None
 ) -> Context:
     stored, notes = checkpoint.policies[policy_id], Notes()
     release = infer_release(checkpoint, stored, options.settings.get("ray_version"))
@@ -59,7 +59,7 @@ def open_context(
     config = stored.config if stored.model_config is None else {**stored.config, "model": stored.model_config}
     complete = ("model.",) if stored.model_config is not None else ()
     settings = Settings(options.settings, config, ("",) if stored.config_kind else complete, release, notes)
-    return Context(checkpoint, policy_id, stored, options, settings, notes, traces)
+    return Context(checkpoint, policy_id, stored, options, settings, notes, {} if traces is None else traces)
 
 
 def policy_irs(context: Context) -> dict[str, PolicyIR]:

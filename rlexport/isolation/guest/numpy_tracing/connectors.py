@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dis
 import inspect
+import sys
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -61,6 +62,7 @@ class TracedConnector:
     program: Program | None = None
     edits_batch: bool = False  # Whether the result is in the batch, and the episode keeps what it had.
     shows_agent: bool = False
+    ray_version: str | None = None
 
 
 def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnector:
@@ -80,7 +82,7 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
             spaces = [from_gym(to_gym(space)) for space in (request.observation_space, request.action_space)]
             result.program.episodes = step.record(*draw(spaces))
     code.raise_caught_failure()
-    result.assumptions = code.assumptions
+    result.assumptions, result.ray_version = code.assumptions, sys.modules["ray"].__version__
     return result
 
 
@@ -120,6 +122,7 @@ class _Connector:
         self._observed, self._acted = to_gym(request.observation_space), to_gym(request.action_space)
         self.unrecorded = _unrecorded(kind, arguments, positional)
         self._live = live = kind(*positional, **arguments)
+        _fit_to_this_ray(live)
         live.input_action_space = self._for_all(request.action_space)
         live.input_observation_space = self._for_all(request.observation_space)
         if state:
@@ -189,13 +192,16 @@ class _Connector:
         return tracer.program({"result": found})
 
     def _call(self, batch: Any, episodes: list[Any], module: Any, shared: Any) -> Any:
+        column = (
+            "data" if "data" in inspect.signature(self._live.__call__).parameters else "batch"
+        )  # Before 2.36.
         return self._live(
             rl_module=module,
-            batch=batch,
             episodes=episodes,
             explore=False,
             shared_data=shared,
             metrics=_Metrics(),
+            **{column: batch},
         )
 
     def _in(self, batch: Any, key: tuple[Any, ...]) -> Any:
@@ -266,6 +272,19 @@ class _Connector:
             "actions": {ago: episode.get_actions(-ago) for ago in agos},
             "rewards": {ago: episode.get_rewards(-ago) for ago in agos},
         }
+
+
+def _fit_to_this_ray(connector: Any) -> None:
+    """Let a connector that was written for an earlier Ray run under one that has renamed its methods."""
+    preprocess = getattr(connector, "preprocess", None)
+    if preprocess and len(inspect.signature(preprocess).parameters) == 1:
+        connector.preprocess = lambda observation, episode=None: preprocess(observation)
+    for kind in ("observation", "action"):
+        old = f"recompute_{kind}_space_from_input_spaces"
+        if hasattr(connector, old) and not hasattr(rllib("connectors.connector_v2:ConnectorV2"), old):
+            setattr(
+                connector, f"recompute_output_{kind}_space", lambda *_, name=old: getattr(connector, name)()
+            )
 
 
 def _unrecorded(kind: Any, arguments: dict[str, Any], positional: Any) -> list[str]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import gc
 import logging
 import random
 import sys
@@ -196,11 +197,15 @@ class Rebinding:
             watch.restore()
 
     def run(self, function: Callable[[], Any]) -> Any:
+        collects = gc.isenabled()
+        gc.disable()  # A collection runs other code's callbacks, which would pass for the traced code's.
         sys.setprofile(self._on_event)
         try:
             return function()
         finally:
             sys.setprofile(self._profiler)
+            if collects:
+                gc.enable()
 
     def require_unchanged(self) -> None:
         """Stop the trace if the code has changed anything that outlives it."""

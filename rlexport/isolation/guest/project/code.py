@@ -63,6 +63,7 @@ class Code:
         environment = {} if needs_tensorflow else {"RLLIB_TEST_NO_TF_IMPORT": "1"}
         RayGuard(environment, lambda: self._loader.depth > 0, self._for_registry).install()
         sys.meta_path.insert(0, self._loader)
+        sys.dont_write_bytecode = True  # The user's folders stay as they are.
         for path in self.index.mentioning(
             "rllib", self.index.named
         ):  # A pickle may name a script's neighbour.

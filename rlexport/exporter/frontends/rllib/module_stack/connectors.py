@@ -1,10 +1,9 @@
 """The env-to-module connectors, in their stored order. RLlib's own are rows of a table, and others are traced."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlexport.errors import Error, brief, shell_word
+from rlexport.errors import Error, brief, listing
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
@@ -166,8 +165,8 @@ def _in_order(context: Context) -> list[Connector]:
         if not isinstance(order, list) or sorted(map(str, order)) != sorted(steps):
             raise Error(
                 "needs-settings",
-                "This release did not save the order of its connectors. List them as they ran: "
-                f"--set {shell_word('connectors.order=' + json.dumps(list(steps)))}",
+                f"This release did not save the order of its connectors. List {listing(steps)} as they ran: "
+                """--set 'connectors.order=["FIRST","SECOND"]'""",
             )
         return [steps[kind] for kind in order]
     if "MeanStdFilter" in steps:
