@@ -21,6 +21,7 @@ def trained(tmp_path_factory):
     command = [sys.executable, Path(__file__).with_name("train_connectors.py")]
     path = os.pathsep.join(map(str, [Path(__file__).with_name("models"), CASES.with_name("make")]))
     environment = os.environ | {"HOME": str(folder), "PYTHONPATH": path, "RLLIB_TEST_NO_TF_IMPORT": "1"}
+    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then takes loopback for its address.
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return lambda name: Case(str(folder / name))
@@ -70,3 +71,17 @@ def test_after_one_that_cannot_be_traced_the_filter_is_kept(trained, tmp_path):
 
 def test_one_that_mixes_episodes_is_refused(trained, tmp_path):
     assert "does not answer as its trace does" in refusal(trained("centred"), tmp_path).message
+
+
+def test_after_one_that_sees_all_agents_each_has_its_own_space(trained, tmp_path):
+    case = trained("rivals")
+    assert re.search(r"all agents at once.*\n.*--after Rivals$", refusal(case, tmp_path).message)
+    message = refusal(case, tmp_path, code=None, after="Rivals").message
+    assert re.search(r"--code .*\n.*--spaces .*\n.*--after FlattenObservations$", message)
+    artifact = case.convert(tmp_path / "out", after="Rivals", strict=True)
+    policies = {name: rlexport.load(artifact, policy=name) for name in ("left", "right")}
+    for left, right in zip(case.episodes("left")[0], case.episodes("right")[0], strict=True):
+        seen = {"ahead": int(left["obs"][0] > right["obs"][0]), "own": left["obs"]}
+        assert_same(policies["left"].decide(seen).dist_inputs, left["dist_inputs"])
+        seen = np.concatenate([right["obs"], left["obs"]])
+        assert_same(policies["right"].decide(seen).dist_inputs, right["dist_inputs"])

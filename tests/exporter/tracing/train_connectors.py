@@ -14,7 +14,7 @@ import ray
 import record
 from gymnasium.spaces import Discrete
 from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from scripted import Scripted, ScriptedTeam, box
 
 DISCRETE, CONTINUOUS = (box(-2, 2, (4,)), Discrete(3)), (box(-2, 2, (4,)), box([-1, 2], [3, 5]))
@@ -30,6 +30,11 @@ CASES = {
     "spectrum": (DISCRETE, lambda: [connectors.Spectrum(), MeanStdFilter()], list),
     "centred": (DISCRETE, lambda: [connectors.Centred()], list),
     "sides": ({"left": DISCRETE, "right": DISCRETE}, lambda: [connectors.BySide()], list),
+    "rivals": (
+        {"left": DISCRETE, "right": DISCRETE},
+        lambda: [connectors.Rivals(), FlattenObservations(multi_agent=True, agent_ids=["left"])],
+        list,
+    ),
 }
 
 

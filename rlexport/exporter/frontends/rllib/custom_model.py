@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rlexport.errors import Error, listing
+from rlexport.errors import Error, listing, shell_word
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
+from rlexport.exporter.frontends.rllib.checkpoint.configs import path_text
 from rlexport.exporter.frontends.rllib.checkpoint.spaces import read_space
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Container
 from rlexport.exporter.frontends.rllib.context import Context, Network
@@ -96,6 +97,7 @@ def custom_network(
         action_space=msgspec.to_builtins(space),
         num_outputs=distribution.width(space),
         wrapped=wrapped,
+        sees_previous_step=not stored.is_migrated,
         preprocessed=bool(inputs and inputs.whole) and not settings.flag("_disable_preprocessor_api"),
         dtypes={
             path: item.leaf.dtype
@@ -224,7 +226,8 @@ def _take_notes(context: Context, result: TraceResult) -> None:
             "--set model.custom_model=NAME",
         )
     note_environment(context, result.assumptions, result.ray_version)
-    rule = "module_acts_in_eval_mode" if context.stored.module_class else "torch_policy_acts_in_eval_mode"
+    in_module = context.stored.module_class or context.stored.is_migrated
+    rule = "module_acts_in_eval_mode" if in_module else "torch_policy_acts_in_eval_mode"
     if result.depends_on_mode and not settings.rule(rule):
         notes.deviate(
             "This RLlib acts with the model in training mode, so with dropout and each batch's own statistics. "
@@ -318,4 +321,6 @@ def plain_value(value: Any, key: str) -> Any:
     if isinstance(value, str | bytes | int | float | np.number | np.bool_ | None):
         return value
     is_numbers = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    if folder := path_text(value):  # The code may unpickle what is there, so the user must name it.
+        return {OBJECT: (kind_of(value), key, shell_word(folder))}
     return value if is_numbers else {OBJECT: (kind_of(value), key)}

@@ -4,9 +4,9 @@ from rlexport.errors import Error, brief, shell_word
 from rlexport.exporter.frontends.rllib.actions import custom_action_connectors
 from rlexport.exporter.frontends.rllib.algorithms import known_name
 from rlexport.exporter.frontends.rllib.context import Context
-from rlexport.exporter.frontends.rllib.examples import PACKAGE as EXAMPLES
 from rlexport.exporter.frontends.rllib.examples import example_network
 from rlexport.exporter.frontends.rllib.module_stack.connectors import applied_connectors, is_built_in
+from rlexport.exporter.frontends.rllib.notes import EXAMPLES, code_option
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import EXPLORATIONS, exploration
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import CONNECTORS as POLICY_CONNECTORS
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import preprocessor_name
@@ -58,12 +58,13 @@ def refuse_custom_parts(context: Context) -> None:
         )
 
     def needs_code(kind: str, name: object, otherwise: str = "") -> None:
-        module = str(name).rpartition(".")[0]
+        is_example = str(name).startswith(EXAMPLES)
         where = (
-            f"It is one of Ray's examples: --code {shell_word(module)}"
-            if module.startswith(EXAMPLES)
-            else "Name the file that defines it, or your project's folder: --code model.py"
+            "It is one of Ray's examples"
+            if is_example
+            else "Name the file that defines it, or your project's folder"
         )
+        where += f": {code_option(str(name))}"
         message = f"The policy has a custom {kind}, {brief(name, 160)}, whose code is not in the checkpoint. {where}"
         if context.options.code is None:
             notes.refuse(Error("needs-code", message + otherwise))
@@ -91,5 +92,5 @@ def refuse_custom_parts(context: Context) -> None:
                 connector.name,
                 "\nOr take the module's own actions: --set module_to_env_connector=null",
             )
-    if not stored.module_class and exploration(context) not in EXPLORATIONS:
+    if not (stored.module_class or stored.is_migrated) and exploration(context) not in EXPLORATIONS:
         unsupported("exploration", exploration(context))

@@ -157,6 +157,7 @@ def _request(
     agents = (
         list(dict.fromkeys([agent or "agent", *context.checkpoint.agent_spaces])) if is_multi_agent else []
     )
+    team = context.checkpoint.agent_spaces if agents else {}
     return ConnectorRequest(
         list(context.options.code or ()),
         connector.name,
@@ -167,6 +168,7 @@ def _request(
         plain_value(connector.positional, prefix[:-1]),
         plain_value(connector.state, f"{prefix}state"),
         agents=agents,
+        team_spaces=msgspec.to_builtins(team) if team.get(agent or "") == (observed, acted) else {},
         module=context.policy_id if agents else None,
     )
 

@@ -9,6 +9,7 @@ from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
 from rlexport.exporter.frontends.rllib.context import Context, Network
 from rlexport.exporter.frontends.rllib.module_stack.networks import module_network
+from rlexport.exporter.frontends.rllib.notes import EXAMPLES
 from rlexport.exporter.frontends.rllib.policy_stack.catalog import fully_connected
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import exploration_tensors
 from rlexport.exporter.frontends.rllib.policy_stack.model import Model
@@ -22,7 +23,6 @@ from rlexport.exporter.graph.transforms import Feature, Features
 from rlexport.exporter.safe_load.stubs import class_name
 from rlexport.formats.spaces import Box, Dict, Discrete, Space
 
-PACKAGE = "ray.rllib.examples."
 _TINY_FILTERS = [[16, 4, 2, "same"], [32, 4, 2, "same"], [256, 11, 1, "valid"]]
 Builder = Callable[[Context, Weights, Features, Space], Network]
 
@@ -31,7 +31,7 @@ def example_network(context: Context) -> Builder | None:
     """Return what builds the policy's network, if that is one of these classes under a policy gradient."""
     stored, settings = context.stored, context.settings
     name = stored.module_class or class_name(settings.get("model.custom_model", None)) or ""
-    build = _BUILDERS.get(name.rpartition(".")[2]) if name.startswith(PACKAGE) else None
+    build = _BUILDERS.get(name.rpartition(".")[2]) if name.startswith(EXAMPLES) else None
     if not build or FAMILIES.get(settings.algorithm) not in ("actor-critic", "policy-gradient"):
         return None
     if stored.module_class:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rlexport.errors import Error
+from rlexport.errors import Error, shell_word
 from rlexport.formats.spec import Assumption
 
 # When there are several, the code is that of the one that the user must deal with first.
 _URGENCY = ("no-weights", "corrupt", "not-finite", "needs-code", "unsupported", "needs-spaces")
+
+EXAMPLES = "ray.rllib.examples."
 
 
 class Notes:
@@ -46,3 +48,8 @@ def combined(errors: list[Error], message: str) -> Error:
     return Error(
         min(codes, key=lambda code: _URGENCY.index(code) if code in _URGENCY else len(_URGENCY)), message
     )
+
+
+def code_option(name: str) -> str:
+    """Return the --code to advise for a class. Only for one of Ray's examples is the place known."""
+    return f"--code {shell_word(name.rpartition('.')[0]) if name.startswith(EXAMPLES) else 'model.py'}"

@@ -13,6 +13,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 from rlexport.exporter.frontends.rllib.context import Context, Network
 from rlexport.exporter.frontends.rllib.custom_parts import is_traced, refuse_custom_parts
 from rlexport.exporter.frontends.rllib.examples import example_network, with_mask
+from rlexport.exporter.frontends.rllib.migrated import FOLDER_KEYS, unwrapped
 from rlexport.exporter.frontends.rllib.module_stack.agents import Role, roles
 from rlexport.exporter.frontends.rllib.module_stack.connectors import (
     input_space,
@@ -24,7 +25,11 @@ from rlexport.exporter.frontends.rllib.module_stack.networks import module_netwo
 from rlexport.exporter.frontends.rllib.notes import Notes
 from rlexport.exporter.frontends.rllib.policy_stack.atari import atari_wrappers
 from rlexport.exporter.frontends.rllib.policy_stack.inference import has_rllib_names, infer_settings
-from rlexport.exporter.frontends.rllib.policy_stack.inputs import model_input, preprocessor_name
+from rlexport.exporter.frontends.rllib.policy_stack.inputs import (
+    connected_input,
+    model_input,
+    preprocessor_name,
+)
 from rlexport.exporter.frontends.rllib.policy_stack.networks import policy_network
 from rlexport.exporter.frontends.rllib.settings import Settings
 from rlexport.exporter.frontends.rllib.spaces import find_spaces, given_spaces
@@ -42,7 +47,7 @@ from rlexport.formats.spec import Wrapper
 def open_context(
     checkpoint: Checkpoint, policy_id: str, options: ConvertOptions, traces: dict[bytes, Any] | None = None
 ) -> Context:
-    stored, notes = checkpoint.policies[policy_id], Notes()
+    stored, notes = unwrapped(checkpoint.policies[policy_id], options.settings), Notes()
     release = infer_release(checkpoint, stored, options.settings.get("ray_version"))
     if release.earliest[:2] > parse_version(NEWEST)[:2]:
         notes.assume(
@@ -59,6 +64,7 @@ def open_context(
     config = stored.config if stored.model_config is None else {**stored.config, "model": stored.model_config}
     complete = ("model.",) if stored.model_config is not None else ()
     settings = Settings(options.settings, config, ("",) if stored.config_kind else complete, release, notes)
+    settings.asked.update(FOLDER_KEYS if stored.is_migrated else ())
     return Context(checkpoint, policy_id, stored, options, settings, notes, {} if traces is None else traces)
 
 
@@ -156,6 +162,7 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
             context.settings.inferred = infer_module_settings(stored.weights)
         features = module_input(context, spaces, role.agent, training)
         observation_space = input_space(context, spaces, role.agent)
+        inputs = connected_input(features) if stored.is_migrated else None
     else:
         if not (context.settings.recorded or traced) and isinstance(stored.weights, dict):
             is_torch, family = framework(context) == "torch", FAMILIES[context.settings.algorithm]

@@ -44,6 +44,8 @@ class ConnectorRequest:
     positional: tuple[Any, ...] = ()
     state: Any = None
     agents: list[str] = field(default_factory=list)  # The one that is traced comes first.
+    # The other agents' observation and action spaces, where they are known. Else they have this agent's.
+    team_spaces: dict[str, Any] = field(default_factory=dict)
     module: str | None = None
     is_in_batch: bool = False  # Whether an earlier connector has copied the observation to the batch.
     is_scaled: bool = False  # Whether a later connector makes `actions_for_env` of `actions`.
@@ -73,7 +75,9 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         step = (_Connector if request.column else _Preprocessor)(request, kind, arguments, positional, state)
-        result = TracedConnector(from_gym(step.space), unrecorded=step.unrecorded)
+        result = TracedConnector(
+            from_gym(step.space), unrecorded=step.unrecorded, shows_agent=step.shows_agent
+        )
         if not request.only_space:
             try:
                 result.program = step.trace(result)
@@ -88,7 +92,7 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
 
 class _Preprocessor:
     def __init__(self, request: ConnectorRequest, kind: Any, config: dict[str, Any], *_: Any) -> None:
-        self._request = request
+        self._request, self.shows_agent = request, False
         self.unrecorded: list[str] = []
         self._live = kind(to_gym(request.observation_space), {**rllib("models:MODEL_DEFAULTS"), **config})
         self._live.check_shape = lambda _: None  # It counts its calls.
@@ -123,21 +127,32 @@ class _Connector:
         self.unrecorded = _unrecorded(kind, arguments, positional)
         self._live = live = kind(*positional, **arguments)
         _fit_to_this_ray(live)
-        live.input_action_space = self._for_all(request.action_space)
-        live.input_observation_space = self._for_all(request.observation_space)
+        live.input_action_space = self._for_all(request.action_space, 1)
+        live.input_observation_space = self._for_all(request.observation_space, 0)
         if state:
             live.set_state(state)
         if self._own(live.action_space, self._acted) != self._acted:
             raise Refusal("unsupported", "It changes the action space.")
         is_observing = request.column == "obs"
         self.space = self._own(live.observation_space, self._observed) if is_observing else self._acted
+        self.shows_agent = is_observing and self._tells_agents_apart()
         self._kept = (
             self.space if is_observing else self._observed
         )  # What the episode holds of earlier steps.
 
-    def _for_all(self, space: dict[str, Any]) -> Any:
-        agents = self._request.agents
-        return to_gym({"type": "Dict", "spaces": dict.fromkeys(agents, space)} if agents else space)
+    def _for_all(self, space: dict[str, Any], side: int) -> Any:
+        known = self._request.team_spaces
+        spaces = {agent: known[agent][side] if agent in known else space for agent in self._request.agents}
+        return to_gym({"type": "Dict", "spaces": spaces} if spaces else space)
+
+    def _tells_agents_apart(self) -> bool:
+        """Return whether it declares different results for agents that have the same observation space."""
+        taken = self._for_all(self._request.observation_space, 0)
+        declared = getattr(self._live.observation_space, "spaces", None)
+        alike = [agent for agent in self._request.agents if taken[agent] == self._observed]
+        return isinstance(declared, dict) and any(
+            declared.get(agent, self.space) != self.space for agent in alike
+        )
 
     def _own(self, space: Any, otherwise: Any) -> Any:
         members = getattr(space, "spaces", None)

@@ -9,7 +9,8 @@ from ..errors import Refusal
 from ..project import Code, Unavailable
 from ..spaces import to_gym
 
-# The keys that mark such a value. Under NAME and OBJECT are what it was, and its place in the config.
+# The keys that mark such a value. Under NAME and OBJECT are what it was, and its place in the config,
+# and perhaps a plain value to suggest.
 NAME, SPACE, OBJECT = "rlexport.name", "rlexport.space", "rlexport.object"
 _LAYERS = ("torch.nn.modules.activation", "torch.nn.functional")
 
@@ -34,8 +35,9 @@ def revive(value: Any, code: Code) -> Any:
             return _Placeholder(*value[NAME], failure=failure)
         if callable(found):
             return found
-    if NAME in value or OBJECT in value:
-        return _Placeholder(*value.get(NAME) or value[OBJECT])
+        return _Placeholder(*value[NAME], advice="Give the one file that defines it with --code, or give")
+    if OBJECT in value:
+        return _Placeholder(*value[OBJECT])
     return {key: revive(item, code) for key, item in value.items()}
 
 
@@ -50,11 +52,19 @@ def merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 class _Placeholder:
     """An object that only unpickling would give. It may be passed around, but not used."""
 
-    def __init__(self, name: str, key: str, *, failure: Refusal | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        key: str,
+        example: str = "VALUE",
+        *,
+        advice: str = "Give",
+        failure: Refusal | None = None,
+    ) -> None:
         self._failure = failure
         self._message = (
             f"The model uses {key}, which is {name} in the checkpoint, and pickled objects are never rebuilt. "
-            f"Give the one file that defines it with --code, or give a plain value with --set {key}=VALUE."
+            f"{advice} a plain value with --set {key}={example}"
         )
 
     def _refuse(self, *_: Any, **__: Any) -> Any:

@@ -46,6 +46,7 @@ class TraceRequest:
     catalog_class: str = ""
     model_space: dict[str, Any] = field(default_factory=dict)  # After the connectors.
     preprocessed: bool = False
+    sees_previous_step: bool = True  # Whether a ModelV2's batch has the previous action and reward.
     wrapped: bool = False  # Whether RLlib's Atari wrappers took the preprocessor's place.
 
     # For a policy inside a MultiRLModule of the user's.

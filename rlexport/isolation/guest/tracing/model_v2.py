@@ -55,6 +55,8 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
             prev_rewards=inputs["reward"],
             is_training=False,
         )
+        for key in () if request.sees_previous_step else _PREVIOUS:
+            del batch[key]
         dist_inputs, state = forward(batch, list(inputs["state"]), _lengths(inputs["obs"], framework))
         action = distribution(dist_inputs, model).deterministic_sample() if distribution else None
         return {"dist_inputs": dist_inputs, "state": state, "action": action}

@@ -278,8 +278,13 @@ def _listen(module: Any, script: Script) -> None:
         found = output.get("action_dist_inputs")
         script.hear(
             dist_inputs=scores(seen)["qf_preds"] if found is None and scores else found,
-            value=value(seen) if value and script.episode["has_value"] else None,
+            value=value(_as_sequences(seen)) if value and script.episode["has_value"] else None,
         )
         return output
 
     module.forward_inference = hear_and_return
+
+
+def _as_sequences(batch: Any) -> Any:
+    """Add the lengths that a Learner gives the value function of a recurrent module."""
+    return {"seq_lens": torch.ones(1, dtype=torch.int32), **batch} if "state_in" in batch else batch

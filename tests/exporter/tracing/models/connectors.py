@@ -1,9 +1,12 @@
 """Custom connectors, as people write them."""
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Discrete
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.connectors.env_to_module.observation_preprocessor import SingleAgentObservationPreprocessor
+from ray.rllib.connectors.env_to_module.observation_preprocessor import (
+    MultiAgentObservationPreprocessor,
+    SingleAgentObservationPreprocessor,
+)
 
 
 def vector(size):
@@ -86,6 +89,22 @@ class Centred(ConnectorV2):
 class BySide(SingleAgentObservationPreprocessor):
     def preprocess(self, observation, episode):
         return -observation if episode.agent_id == "left" else observation
+
+
+class Rivals(MultiAgentObservationPreprocessor):
+    """Shows each agent something else of the other."""
+
+    def recompute_output_observation_space(self, observed, acted):
+        return Dict(left=Dict(ahead=Discrete(2), own=observed["left"]), right=vector(8))
+
+    def preprocess(self, observations, episode):
+        if not observations:  # The episode is over.
+            return {}
+        left, right = observations["left"], observations["right"]
+        return {
+            "left": {"ahead": int(left[0] > right[0]), "own": left},
+            "right": np.concatenate([right, left]),
+        }
 
 
 class DeadZone(ConnectorV2):

@@ -1,5 +1,6 @@
 """RLlib's config, from any of the forms that it is stored in, as a plain tree that is safe to walk."""
 
+import posixpath
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,14 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
         both = isinstance(value, dict) and isinstance(config.get(key), dict)
         merged[key] = overridden(config[key], value) if both else value
     return merged
+
+
+def path_text(stored: object) -> str | None:
+    """Return a path that is stored as text or as one of pathlib's."""
+    if isinstance(stored, Stub) and stored.name.startswith("pathlib."):
+        is_text = stored.args and all(isinstance(part, str) for part in stored.args)
+        return posixpath.join(*stored.args) if is_text else None
+    return stored if isinstance(stored, str) else None
 
 
 def env_name(config: dict[str, Any]) -> str | None:

@@ -81,6 +81,8 @@ class StoredPolicy:
     model_config: dict[str, Any] | None = None
     catalog_class: str | None = None
     container: Container | None = None  # None for RLlib's own, which only hands each module its batch.
+    # Whether the weights and `model_config` are those of a ModelV2 inside a module.
+    is_migrated: bool = False
 
     # What could not be read, such as a space or a filter of an unknown kind. Only this policy is refused.
     problems: list[Error] = field(default_factory=list)

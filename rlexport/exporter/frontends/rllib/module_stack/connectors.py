@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlexport.errors import Error, brief, listing
+from rlexport.errors import Error, brief, listing, shell_word
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
+from rlexport.exporter.frontends.rllib.notes import code_option
 from rlexport.exporter.frontends.rllib.settings import ABSENT, whole
 from rlexport.exporter.frontends.rllib.spaces import given_spaces
 from rlexport.exporter.graph.layers import shape_mismatch
@@ -104,10 +105,15 @@ def input_space(context: Context, spaces: SpacePair, agent: str | None) -> Space
         from rlexport.exporter.frontends.rllib.custom_steps import declared_space
 
         return declared_space(context, skipped[0], spaces, agent)
+    last = skipped[-1]
+    ways = ["give that as the observation space with --spaces FILE"]
+    if later:
+        ways.append(f"apply the later steps too: --after {shell_word(_kind(later[-1]))}")
+    if len(skipped) == 1 and not is_built_in(last):
+        ways.insert(0, f"let its code say, which is then not traced: {code_option(last.name)}")
     raise Error(
         "needs-spaces",
-        f"Nothing records what {_kind(skipped[-1])} gives. Name its code with --code, or give that as the "
-        "observation space with --spaces FILE.",
+        f"Nothing records what {_kind(last)} gives. {ways[0][0].upper()}" + "\nOr ".join(ways)[1:],
     )
 
 

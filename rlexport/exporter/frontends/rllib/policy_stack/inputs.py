@@ -82,9 +82,17 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
     return ModelInput(space, map_features(parts, lambda slot: pieces[id(slot)]), whole, _reward(context))
 
 
+def connected_input(features: Features) -> ModelInput:
+    """Return the input of a ModelV2 inside an RLModule, where connectors take the preprocessor's place."""
+    if not (isinstance(features, Feature) and isinstance(features.leaf, Box)):
+        raise Error("unsupported", "ModelV2ToRLModule is supported where its connectors give it one Box.")
+    return ModelInput(features.leaf, features, features.node, previous_reward())
+
+
 def preprocessor_name(context: Context) -> str | None:
     """Return what the config calls the user's preprocessor, which takes the place of RLlib's."""
-    value = None if context.stored.module_class else context.settings.get("model.custom_preprocessor", None)
+    has_module = context.stored.module_class or context.stored.is_migrated
+    value = None if has_module else context.settings.get("model.custom_preprocessor", None)
     return class_name(value) if value else None
 
 
