@@ -73,6 +73,22 @@ EXACT = {
     "a clipped number indexes a list": "return [3, 5, 8][int(min(max(a[0], 0), 2))]",
     "ten clipped numbers take no branches": "return [max(min(x, 1.0), -1.0) for x in [*b.ravel(), *b[0], b[1, 1]]]",
     "a power of two has a whole logarithm": "return np.log2(2.0 ** (u % 30)).astype(int)",
+    "an import inside the function": "import numpy; return numpy.array([a[0], 1.0])",
+    "masks": "v = a.copy(); v[a > 0] *= 2; v[a < 0] = v[a < 0] + 1; return [*v, a[a > 0].sum()]",
+    "the layout decides what is a view": "v = b.T * 2; w = v.reshape(-1); w[0] = 7; return v",
+    "a truth value is True": "return a * 2 if (float(a[0]) > 0) is True else a",
+    "a sum of bytes is unsigned": "return [u.sum() + 3, u.sum() / 7]",
+    "`out` with `where`": "return np.divide(1, a, out=np.zeros_like(a), where=a > 0)",
+    "an axis from the data": "return np.roll(a, d)",
+    "shifts": "return np.concatenate([u >> 2, u << 3])",
+    "sorting": "v = a.copy(); v.sort(); return [*v, *np.argsort(u // 64, kind='stable'), np.sort(np.where(a > 0, a, np.nan))[0] > 0]",
+    "products": "return [*np.einsum('ij,kj->ik', b, b).ravel(), np.trace(b), np.average(b[0], weights=abs(b[1]) + 1)]",
+    "choices": "return [*np.select([a > 1, a > 0], [a, -a], 9), *np.isin(u // 64, [0, 3]), np.add.reduce(a)]",
+    "positions": """
+        row, column = np.unravel_index(b.argmax(), b.shape)
+        nearest = np.take_along_axis(b, b.argsort(axis=1), axis=1)
+        return [row, column, np.ravel_multi_index((row, column), b.shape), *nearest[0]]
+    """,
 }
 
 
@@ -86,11 +102,16 @@ def test_arithmetic_keeps_its_meaning(body, engine, tmp_path):
 
 
 REFUSED = {
-    "return a[a > 0].sum()": "line 3, selects with a mask",
+    "return a[a > 0].mean()": "line 3, selects with a mask",
+    "v = a.copy(); v[a > 0] = a[a < 0]; return v": "line 3, selects with a mask",
+    "return u.sum() - 2000": "line 3, computes in uint64",
+    "return (u if d else u.astype(np.int32)) + u": "line 3, gives uint8 on one branch",
+    "return np.searchsorted([3, 1, 2], a)": "line 3, searches a table or bins that don't rise",
+    "try: return np.sum(a, initial=1)\nexcept TypeError: return a[0]": "line 3, calls sum with arguments",
+    "import datetime; return a + datetime.date.today().day": "line 3, reads the clock",
     "return np.fft.fft(a).real": "line 3, calls fft, which is not traced",
     "import time; return a + time.time()": "line 3, reads the clock",
     "from numpy.random import rand; return a + (rand() < 1e-9)": "draws a random number",
-    "import numpy; return numpy.array([a[0], 1.0])": "line 3, hands",
     "return {'1': 2}.get(str(d), 0)": "line 3, turns a value into text",
     "return [1, 2][int(a[0])]": "line 3, needs the value of an integer",
     "return a.astype(np.float16)": "line 3, computes in float16",

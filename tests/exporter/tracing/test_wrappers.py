@@ -157,6 +157,40 @@ def test_a_wrapper_with_its_own_step(converted, tmp_path):
     check(lambda: Shaped(fitted(Mirrored(Plant()), converted)), converted, tmp_path)
 
 
+def halve(values):
+    values *= 0.5
+
+
+class WritesByAlias(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *endings, info = self.env.step(action)
+        front = obs[:2]
+        if info["steps"] > 10**6:
+            front[0] = 0
+        return obs, reward, *endings, info
+
+
+class WritesInAHelper(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *endings, info = self.env.step(action)
+        if info["steps"] > 10**6:
+            halve(obs)
+        return obs, reward, *endings, info
+
+
+class WritesByOut(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *endings, info = self.env.step(action)
+        if info["steps"] > 10**6:
+            np.clip(obs, 0, 1, out=obs)
+        return obs, reward, *endings, info
+
+
+@pytest.mark.parametrize("kind", [WritesByAlias, WritesInAHelper, WritesByOut])
+def test_an_untraceable_step_that_may_write_to_the_observation_is_refused(kind, converted, tmp_path):
+    assert "reads `info`" in refusal(lambda: fitted(kind(Plant()), converted), tmp_path).message
+
+
 def remembering(wrap, converted, name):
     return lambda: fitted(
         wrap(Plant(action_space=rlexport.load(converted(name)).action_space)), converted, name

@@ -1,4 +1,4 @@
-"""The proxy that stands in for an array or a number while code is traced, and its elementwise arithmetic.
+"""The proxy that stands in for an array or a number while code is traced.
 
 The type of each result is what NumPy, or Python, gives for examples of the operands. So a trace follows the
 promotion rules of the NumPy that it runs under.
@@ -6,28 +6,26 @@ promotion rules of the NumPy that it runs under.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import deque
-from collections.abc import Mapping
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from .graph import MAX_PATHS, Graph, callers, escape, may_raise, place
+from .graph import MAX_PATHS, Graph, escape, may_raise, note_text
 
 # What a value is. The three follow different rules.
 ARRAY, SCALAR, PYTHON = "array", "NumPy scalar", "Python number"
-# By NumPy's or math's own function. `functions.py` fills it.
+# By NumPy's or math's own function. `ufuncs.py` and `functions.py` fill it.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-_METHODS = frozenset(
-    "all any argmax argmin clip cumsum dot max mean min prod ravel repeat round squeeze std sum swapaxes take var".split()  # noqa: E501, SIM905
-)
-_PRINTING = {"print", "debug", "info", "warn", "warning", "error"}
+_METHODS = """
+    all any argmax argmin argsort clip cumsum diagonal dot max mean min prod ravel repeat round squeeze std sum swapaxes
+    take trace var
+""".split()  # noqa: SIM905
+_VIEWS = ("base", "data", "flat", "mT", "real", "view")
 _MAX_SCATTER = 2**22
-_CASTS_BY_VALUE = np.__version__.startswith("1.")
-
+_BY_MASK = "selects with a mask, so that a size depends on the data. Use np.where"
 
 _HasOperators: Any = object  # They are added at the end of this file, where no type checker looks.
 
@@ -52,7 +50,7 @@ class Traced(_HasOperators):  # type: ignore[misc]
     def example(self) -> Any:
         """Return a real value of the same type and shape."""
         if self.form == ARRAY:
-            return np.ones(self.shape, self.dtype)
+            return np.ones_like(self.addresses, self.dtype)
         return self.dtype.type(1).item() if self.form == PYTHON else self.dtype.type(1)
 
     def known(self) -> Any:
@@ -60,7 +58,7 @@ class Traced(_HasOperators):  # type: ignore[misc]
         value = Graph.current.value_at(self.addresses, held_as(self.dtype))
         if value is None:
             return None
-        value = value.astype(self.dtype)
+        value = _laid_out_as(self.addresses, value, self.dtype)
         value.flags.writeable = False
         return value if self.form == ARRAY else value.item() if self.form == PYTHON else value[()]
 
@@ -75,11 +73,12 @@ class Traced(_HasOperators):  # type: ignore[misc]
     def as_form(self, form: str) -> Traced:
         return Traced(self.addresses, self.dtype, form)
 
-    def astype(self, dtype: Any, copy: bool = True, order: str = "K") -> Traced:
+    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Traced:
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
-            return self.copy(order) if copy else self
-        return Traced(_cast(self, dtype).addresses.copy(), dtype, ARRAY if self.form == ARRAY else SCALAR)
+            return self.moved(self.addresses.astype(np.int64, order, copy=copy)).as_form(self.form)
+        addresses = _laid_out_as(self.addresses, _cast(self, dtype).addresses).copy(order)
+        return Traced(addresses, dtype, ARRAY if self.form == ARRAY else SCALAR)
 
     def copy(self, order: str = "C") -> Traced:
         return Traced(self.addresses.copy(order), self.dtype, self.form)
@@ -101,10 +100,13 @@ class Traced(_HasOperators):  # type: ignore[misc]
     def fill(self, value: Any) -> None:
         self[...] = value
 
-    def item(self, *at: Any) -> Traced:
+    def sort(self, axis: int = -1) -> None:
+        self[...] = call(np.sort, self, axis)
+
+    def item(self, *at: Any) -> Any:
         element = Traced(self.addresses.item(*at), self.dtype)
         wide = {"f": np.float64, "b": np.bool_}.get(self.dtype.kind, np.int64)
-        return element.astype(wide).as_form(PYTHON)
+        return _as_python(element.astype(wide).as_form(PYTHON))
 
     def tolist(self) -> Any:
         return [part.tolist() for part in self] if self.ndim else self.item()
@@ -114,7 +116,8 @@ class Traced(_HasOperators):  # type: ignore[misc]
             return partial(call, getattr(np, name), self)
         if name.startswith("_") or not hasattr(self.example(), name):
             raise AttributeError(f"{type(self.example()).__name__!r} object has no attribute {name!r}")
-        return getattr(self._required(f"uses .{name}, which is not traced"), name)
+        what = f"uses .{name}, which is not traced"
+        return escape(what) if name in _VIEWS else getattr(self._required(what), name)
 
     def __len__(self) -> int:
         return len(self.addresses)
@@ -125,10 +128,12 @@ class Traced(_HasOperators):  # type: ignore[misc]
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
 
-    def __getitem__(self, key: Any) -> Traced:
+    def __getitem__(self, key: Any) -> Any:
         parts = _key_parts(key)
         if not any(map(is_traced, parts)):
             return self.moved(self.addresses[parts])
+        if len(parts) == 1 and parts[0].dtype.kind == "b" and parts[0].shape == self.shape:
+            return _Selection(parts[0].copy(), self.copy())
         positions = self._positions(parts)
         picked = from_operation(
             Graph.current.add(
@@ -150,6 +155,9 @@ class Traced(_HasOperators):  # type: ignore[misc]
             escape("writes to an array that outlives the call, so it keeps a value from step to step")
         if any(np.may_share_memory(self.addresses, other) for other in Graph.current.viewed):
             escape("writes to a row that the data chose, or to its array. Use one index, or a copy")
+        if type(value) is _Selection:
+            self[...] = where(key, as_traced(value.by(key), self.dtype), self)
+            return
         parts, value = _key_parts(key), as_traced(value, self.dtype)
         masks = [part for part in parts if is_traced(part) and part.dtype.kind == "b"]
         if not any(map(is_traced, parts)):
@@ -174,7 +182,7 @@ class Traced(_HasOperators):  # type: ignore[misc]
     def _positions(self, parts: tuple[Any, ...]) -> Any:
         """Return the flat position of each element that a key selects, where the key depends on the data."""
         if any(is_traced(part) and part.dtype.kind not in "iu" for part in parts):
-            escape("selects with a mask, so that a size depends on the data. Use np.where")
+            escape(_BY_MASK)
         may_raise()
         zeros = [np.zeros(part.shape, np.int64) if is_traced(part) else part for part in parts]
         positions: Any = as_traced(np.arange(self.size).reshape(self.shape)[tuple(zeros)])
@@ -233,17 +241,17 @@ class Traced(_HasOperators):  # type: ignore[misc]
 
     def __format__(self, specification: str = "") -> str:
         value = self.known()
-        if value is None and not any(_PRINTING & set(frame.f_code.co_names) for frame in callers()[:1]):
-            Graph.current.printed = Graph.current.printed or place()
+        if value is None:
+            note_text()
         return "<traced>" if value is None else format(value, specification)
 
     __repr__ = __str__ = __format__
 
-    def __round__(self, digits: int | None = None) -> Traced:
+    def __round__(self, digits: int | None = None) -> Any:
         if digits is not None and self.form == PYTHON:
             escape("rounds a Python float to decimals, which goes by its text. Use np.round")
-        rounded: Traced = call(np.round, self, digits or 0)
-        return rounded.astype(np.int64).item() if digits is None else rounded
+        rounded = call(np.round, self, digits or 0)
+        return as_traced(rounded, np.int64).item() if digits is None else rounded
 
     def __divmod__(self, other: Any) -> tuple[Traced, Traced]:
         return self // other, self % other
@@ -255,6 +263,34 @@ class Traced(_HasOperators):  # type: ignore[misc]
         return call(function, *arguments, **options)
 
 
+class _Selection(_HasOperators):  # type: ignore[misc]
+    """`x[mask]`, held as all of `x`. It can be computed with, summed, and written back by the same mask."""
+
+    def __init__(self, mask: Traced, values: Traced) -> None:
+        self._mask, self._values = mask, values
+
+    def by(self, mask: Any) -> Traced:
+        if not (is_traced(mask) and mask.dtype.kind == "b" and mask.operation() == self._mask.operation()):
+            escape(_BY_MASK)
+        return self._values
+
+    def sum(self) -> Any:
+        return where(self._mask, self._values, 0).sum()
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> _Selection:
+        is_sized = any(type(item) is not _Selection and np.ndim(item) for item in operands)
+        if method != "__call__" or function.signature or options or is_sized:
+            escape(_BY_MASK)
+        whole = [item.by(self._mask) if type(item) is _Selection else item for item in operands]
+        return _Selection(self._mask, call(function, *whole))
+
+    def _stop(self, *_: Any, **__: Any) -> Any:
+        escape(_BY_MASK)
+
+    __getattr__ = __getitem__ = __setitem__ = __len__ = __bool__ = __float__ = __int__ = __repr__ = _stop
+    __iter__ = __array__ = __array_function__ = _stop
+
+
 def is_traced(value: Any) -> bool:
     return type(value) is Traced
 
@@ -263,7 +299,7 @@ def held_as(dtype: Any) -> str:
     """Return the type in which a graph holds numbers of this type."""
     if dtype.name in ("float32", "float64"):
         return str(dtype.name)
-    if dtype.kind not in "iub" or dtype.name == "uint64":
+    if dtype.kind not in "iub":
         escape(f"computes in {dtype}, which is not traced. Cast to float32, float64 or int64 first")
     return "int64"
 
@@ -279,14 +315,39 @@ def as_traced(value: Any, dtype: Any = None) -> Traced:
         return array if dtype is None else array.astype(dtype, copy=False)
     if not any(map(is_traced, leaves(value))):
         real = np.asarray(value, dtype)
-        return from_operation(Graph.current.constant(real, held_as(real.dtype)), real.dtype)
+        if not can_hold(real):
+            escape(f"computes in {real.dtype}, which is not traced. Cast to float32, float64 or int64 first")
+        addresses = Graph.current.addresses(Graph.current.constant(real, held_as(real.dtype)))
+        return Traced(_laid_out_as(real, addresses), real.dtype)
     dtype = np.asarray(map_leaves(_example, value), dtype).dtype
     return Traced(np.array(map_leaves(lambda leaf: as_traced(leaf, dtype).addresses, value)), dtype)
 
 
+def can_hold(array: Any) -> bool:
+    """Return whether a graph can hold a real array."""
+    if array.dtype.name == "uint64":
+        return bool((array < 2**62).all())
+    return array.dtype.kind in "iub" or array.dtype.name in ("float32", "float64")
+
+
+def bounds_of(x: Traced) -> tuple[float, float]:
+    return Graph.current.bounds[x.operation()]
+
+
+def _laid_out_as(example: Any, values: Any, dtype: Any = np.int64) -> Any:
+    """Return a copy with an example's order in memory, which decides whether a later reshape is a view."""
+    result = np.empty_like(example, dtype)
+    result[...] = values.reshape(result.shape)
+    return result
+
+
+def _as_python(x: Traced) -> Any:
+    return bool(x) if x.dtype.kind == "b" and Graph.current.needs_real_truths else x
+
+
 def leaves(value: Any) -> Iterator[Any]:
     if type(value) in (list, tuple, deque, dict):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        for item in value.values() if type(value) is dict else value:
             yield from leaves(item)
     else:
         yield value
@@ -320,38 +381,46 @@ def like(example: Any, value: Any) -> Traced:
     """Return a new value with the type, form and shape of an example."""
     form = ARRAY if isinstance(example, np.ndarray) else SCALAR if isinstance(example, np.generic) else PYTHON
     result = as_traced(value, np.int64 if type(example) is int else np.asarray(example).dtype)
-    return Traced(result.addresses.reshape(np.shape(example)).copy(), result.dtype, form)
+    return Traced(_laid_out_as(example, result.addresses), result.dtype, form)
 
 
 def call(function: Any, *arguments: Any, **options: Any) -> Any:
     """Call one of NumPy's functions. An array that it returns is traced, so that the data can be written to it."""
-    out = options.pop("out", None)
+    name, out = getattr(function, "__name__", "a function"), options.pop("out", None)
     if out is not None:
-        out, result = out[0] if isinstance(out, tuple) else out, call(function, *arguments, **options)
-        if not is_traced(out) or not np.can_cast(result.dtype, out.dtype, "same_kind"):
-            escape("writes a result to an array that can't take it. Assign it instead")
-        out[...] = result
-        return out
+        return _call_into(out[0] if isinstance(out, tuple) else out, function, *arguments, **options)
     handler = FUNCTIONS.get(function)
     if not getattr(handler, "moves", False):
         known, known_options = map_leaves(real, (arguments, options))
         if not any(map(is_traced, leaves((known, known_options)))):
-            return map_leaves(_traced_if_array, function(*known, **known_options))
+            result = function(*known, **known_options)
+            if result is None and any(map(is_traced, arguments)):  # It has written to a copy.
+                escape(f"calls {name}, which is not traced")
+            return map_leaves(_traced_if_array, result)
     if handler is None:
-        escape(f"calls {getattr(function, '__name__', 'a function')}, which is not traced")
-    return handler(*arguments, **options)
+        escape(f"calls {name}, which is not traced")
+    try:
+        return handler(*arguments, **options)
+    except Exception:
+        on_examples(function, *arguments, **options)  # Only the real function's own error may reach the code.
+        escape(f"calls {name} with arguments that are not traced{''.join(f', {key}=' for key in options)}")
+
+
+def _call_into(out: Any, function: Any, *arguments: Any, casting: Any = "same_kind", **options: Any) -> Any:
+    mask = options.pop("where", True) if isinstance(function, np.ufunc) else True
+    result = as_traced(call(function, *arguments, **options))
+    if not is_traced(out) or not np.can_cast(result.dtype, out.dtype, casting):
+        escape("writes a result to an array that can't take it. Assign it instead")
+    out[...] = result if mask is True else where(mask, result.astype(out.dtype), out)
+    return out
 
 
 def _traced_if_array(value: Any) -> Any:
-    if type(value) is not np.ndarray or value.dtype.kind not in "iubf" or value.dtype.name in _NOT_HELD:
+    if type(value) is not np.ndarray or not can_hold(value):
         return value
-    result = as_traced(value)
     if not value.flags.writeable:  # A view of an argument, which the trace holds as a copy.
         escape("makes a view in a way that is not traced")
-    return result
-
-
-_NOT_HELD = ("float16", "float128", "uint64")
+    return as_traced(value)
 
 
 def apply(kind: str, *operands: Any, dtype: Any = None, shape: tuple[int, ...] | None = None) -> Traced:
@@ -373,12 +442,16 @@ def where(condition: Any, chosen: Any, other: Any) -> Traced:
     )
 
 
+def negated(x: Traced) -> Traced:
+    return Traced(apply("Sub", np.int64(1), x).addresses, bool)
+
+
 def _cast(x: Traced, dtype: Any) -> Traced:
     known = x.known()
     if known is not None:
         return as_traced(np.asarray(known).astype(dtype))
     if dtype.kind == "b":
-        return _not(apply("Equal", x, np.zeros((), x.dtype), dtype=bool))
+        return negated(apply("Equal", x, np.zeros((), x.dtype), dtype=bool))
     if held_as(dtype) != held_as(x.dtype):
         x = apply("Cast", x, dtype=held_as(dtype))
     return _wrapped(x, dtype) if dtype.kind in "iu" else x
@@ -387,7 +460,9 @@ def _cast(x: Traced, dtype: Any) -> Traced:
 def _wrapped(x: Traced, dtype: Any) -> Traced:
     """Return whole numbers as a narrower type holds them, which overflows."""
     wide: Any = Traced(x.addresses, np.int64)
-    (low, high), limits = Graph.current.bounds[x.operation()], np.iinfo(dtype)
+    (low, high), limits = bounds_of(x), np.iinfo(dtype)
+    if dtype.name == "uint64" and not 0 <= low <= high < 2**62:
+        escape("computes in uint64, as a sum of bytes does, and that may overflow. Cast to int64 first")
     if limits.bits < 64 and not limits.min <= low <= high <= limits.max:
         wide = (wide - limits.min) % 2**limits.bits + limits.min if limits.min else wide % 2**limits.bits
     return Traced(wide.addresses, dtype)
@@ -404,179 +479,12 @@ def _axes_taken(part: Any) -> int:
     return int(part.ndim) if isinstance(part, np.ndarray) and part.dtype.kind == "b" else 1
 
 
-# Ufuncs. Each function takes operands of one type, with all integers as int64.
-
-
-def _not(x: Traced) -> Traced:
-    return Traced(apply("Sub", np.int64(1), x).addresses, bool)
-
-
-def _nonzero(divisor: Traced) -> Traced:
-    """Return an integer divisor with 1 for 0. A branch that is not taken is computed too."""
-    return divisor if Graph.current.bounds[divisor.operation()][0] > 0 else where(divisor == 0, 1, divisor)
-
-
-def _remainder(x: Traced, y: Traced) -> Traced:
-    if x.dtype.kind != "f":
-        return apply("Mod", x, _nonzero(y))
-    rest = apply("Mod", x, y)  # It has the sign of x.
-    return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
-
-
-def _floor_divide(x: Any, y: Any) -> Any:
-    if x.dtype.kind == "f":
-        return where(y == 0, x / y, apply("Round", (x - _remainder(x, y)) / y))
-    return apply("Div", x - _remainder(x, y), _nonzero(y)) * (y != 0)
-
-
-def _power(x: Traced, y: Traced) -> Traced:
-    exponent = y.known()
-    is_small = exponent is not None and y.size == 1 and exponent.item() in range(1, 33)
-    if is_small and (x.dtype.kind != "f" or exponent.item() == 2):
-        return reduce(operator.mul, [x] * int(exponent.item()), as_traced(np.ones(y.shape, x.dtype)))
-    if x.dtype.kind != "f":
-        escape("raises an integer to a power that is not traced. Cast it to a float first")
-    return apply("Pow", x, y)
-
-
-def _arctan2(y: Traced, x: Traced) -> Traced:
-    """Return the angle in float64. ONNX Runtime's Atan is float32, so one Newton step follows it."""
-    is_steep = abs(y) > abs(x)
-    ratio = where(is_steep, abs(x / y), where(abs(x) == abs(y), as_traced(y != 0, x.dtype), abs(y / x)))
-    angle = apply("Atan", ratio.astype(np.float32)).astype(np.float64)
-    angle = angle + (ratio * np.cos(angle) - np.sin(angle)) / (np.cos(angle) + ratio * np.sin(angle))
-    angle = where(is_steep, math.pi / 2 - angle, angle)
-    angle = where(_is_negative(x), math.pi - angle, angle)
-    return where(_is_negative(y), -angle, angle)
-
-
-def _is_negative(x: Traced) -> Any:
-    """Return the sign bit, which -0.0 has too."""
-    return (x < 0) | (1 / x < 0)
-
-
-def _rounding(kind: str) -> Callable[[Traced], Traced]:
-    return lambda x: apply(kind, x) if x.dtype.kind == "f" else x
-
-
-def _is_nan(x: Traced) -> Traced:
-    return apply("IsNaN", x, dtype=bool) if x.dtype.kind == "f" else as_traced(np.zeros(x.shape, bool))
-
-
-_COMPARISONS: dict[str, Callable[..., Any]] = {
-    "equal": lambda x, y: apply("Equal", x, y, dtype=bool),
-    "not_equal": lambda x, y: _not(apply("Equal", x, y, dtype=bool)),
-    "less": lambda x, y: apply("Less", x, y, dtype=bool),
-    "less_equal": lambda x, y: apply("LessOrEqual", x, y, dtype=bool),
-    "greater": lambda x, y: apply("Less", y, x, dtype=bool),
-    "greater_equal": lambda x, y: apply("LessOrEqual", y, x, dtype=bool),
-    "isnan": _is_nan,
-    "isinf": lambda x: abs(x) == math.inf,
-    "isfinite": lambda x: abs(x) < math.inf,
-}
-_LOGIC: dict[str, Callable[..., Any]] = {
-    "logical_and": partial(apply, "Mul"),
-    "logical_or": lambda x, y: _not(apply("Mul", _not(x), _not(y))),
-    "logical_xor": _COMPARISONS["not_equal"],
-    "logical_not": _not,
-}
-# What these are for truth values. On integers they are not traced.
-_BITWISE = {
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "bitwise_xor": "logical_xor",
-    "invert": "logical_not",
-}
-_DIRECT = {
-    "add": "Add", "subtract": "Sub", "multiply": "Mul", "true_divide": "Div", "divide": "Div", "negative": "Neg",
-    "absolute": "Abs", "fabs": "Abs", "maximum": "Max", "minimum": "Min", "sqrt": "Sqrt", "exp": "Exp",
-    "log": "Log", "sin": "Sin", "cos": "Cos", "tanh": "Tanh",
-}  # fmt: skip
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **{name: partial(apply, kind) for name, kind in _DIRECT.items()},
-    "positive": lambda x: x,
-    "square": lambda x: x * x,
-    "sign": lambda x: where(_is_nan(x), x, as_traced(x > 0, x.dtype) - as_traced(x < 0, x.dtype)),
-    "floor": _rounding("Floor"),
-    "ceil": _rounding("Ceil"),
-    "rint": _rounding("Round"),
-    "trunc": lambda x: where(x < 0, np.ceil(x), np.floor(x)),
-    "remainder": _remainder,
-    "fmod": lambda x, y: apply("Mod", x, y) if x.dtype.kind == "f" else np.sign(x) * (abs(x) % abs(y)),
-    "floor_divide": _floor_divide,
-    "power": _power,
-    "float_power": _power,
-    "fmax": lambda x, y: where(_is_nan(y) | (x > y), x, y),
-    "fmin": lambda x, y: where(_is_nan(y) | (x < y), x, y),
-    "copysign": lambda x, y: where(_is_negative(y), -abs(x), abs(x)),
-}
-# These take several operators, and run in float64 so that their roundings don't add up.
-_COMPOUND: dict[str, Callable[..., Any]] = {
-    "tan": lambda x: np.sin(x) / np.cos(x),
-    "arctan2": _arctan2,
-    "arctan": lambda x: _arctan2(x, as_traced(1.0)),
-    "arcsin": lambda x: _arctan2(x, np.sqrt((1 - x) * (1 + x))),
-    "arccos": lambda x: _arctan2(np.sqrt((1 - x) * (1 + x)), x),
-    "sinh": lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
-    "cosh": lambda x: (np.exp(x) + np.exp(-x)) / 2,
-    "arcsinh": lambda x: np.sign(x) * np.log1p(abs(x) + x * x / (1 + np.sqrt(1 + x * x))),
-    "arctanh": lambda x: (np.log1p(x) - np.log1p(-x)) / 2,
-    "log1p": lambda x: where(abs(x) < 1e-6, x - x * x / 2, np.log(1 + x)),
-    "expm1": lambda x: where(abs(x) < 1e-6, x + x * x / 2, np.exp(x) - 1),
-    "log2": lambda x: _whole_if_near(np.log(x) / math.log(2)),
-    "log10": lambda x: _whole_if_near(np.log(x) / math.log(10)),
-    "exp2": lambda x: apply("Pow", 2.0, x),
-    "hypot": lambda x, y: np.sqrt(x * x + y * y),
-    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
-    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
-}
-
-
-def _whole_if_near(x: Traced) -> Traced:
-    """Return a logarithm that is exact for a power of its base, as in a board of 2, 4 and 8."""
-    return where(abs(x - np.rint(x)) < 1e-14, np.rint(x), x)
-
-
-def _ufunc(function: Any, *operands: Any, dtype: Any = None) -> Traced:
-    operands = tuple(as_traced(item) if type(item) in (list, tuple) else item for item in operands)
-    if len(operands) != function.nin:
-        escape("gives a ufunc's output by position. Use `out=`")
-    example = on_examples(function, *operands, **({} if dtype is None else {"dtype": dtype}))
-    name, dtype = function.__name__, example.dtype
-    if name in _BITWISE and dtype.kind != "b":
-        escape("computes with an integer's bits, which is not traced")
-    if name in _LOGIC or name in _BITWISE:
-        found = _LOGIC[_BITWISE.get(name, name)](*(as_traced(item, bool) for item in operands))
-    elif name in _COMPARISONS:
-        common = on_examples(np.result_type, *operands)
-        found = _COMPARISONS[name](*(as_traced(item, held_as(common)) for item in operands))
-    else:
-        _require_fixed_type(operands, dtype)
-        wide = np.float64 if name in _COMPOUND else held_as(dtype)
-        arrays = [as_traced(as_traced(item, dtype), wide) for item in operands]
-        found = (_COMPOUND.get(name) or _ARITHMETIC[name])(*arrays)
-    return like(example, found)
-
-
-def _require_fixed_type(operands: tuple[Any, ...], dtype: Any) -> None:
-    if _CASTS_BY_VALUE and dtype.kind in "iu":
-        scalars = [item for item in map(real, operands) if is_traced(item) and not item.ndim]
-        if any(not np.can_cast(item.dtype, dtype) for item in scalars):
-            escape(
-                "mixes integer types, and in NumPy 1 the result's type depends on the data. Cast one first"
-            )
-
-
-for _name in (*_COMPARISONS, *_LOGIC, *_BITWISE, *_ARITHMETIC, *_COMPOUND):
-    FUNCTIONS[getattr(np, _name)] = partial(_ufunc, getattr(np, _name))
-
-
 # Python's operators.
 
 _OPERATORS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "mod": np.remainder,
     "floordiv": np.floor_divide, "pow": np.power, "matmul": np.matmul, "and": np.bitwise_and, "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    "xor": np.bitwise_xor, "lshift": np.left_shift, "rshift": np.right_shift,
 }  # fmt: skip
 _RELATIONS = {
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
@@ -586,16 +494,19 @@ _RELATIONS = {
 
 def _operate(name: str, *operands: Any) -> Any:
     function, plain = _OPERATORS.get(name) or _RELATIONS[name], getattr(operator, f"__{name}__")
+    for item in operands:
+        if type(item) is _Selection:
+            return item.__array_ufunc__(function, "__call__", *operands)
     settled = Graph.current.settled
     if settled and name in ("eq", "ne"):  # As when a dict compares a key that it has hashed.
         operands = tuple(_settled(item, settled) for item in operands)
     is_array = any(isinstance(item, np.ndarray) for item in operands)
     if not all(isinstance(item, (int, float, np.ndarray, np.number, np.bool_)) for item in operands):
-        is_sequence = any(type(item) in (list, tuple) for item in operands)
+        is_sequence = any(isinstance(item, (list, tuple, range, deque)) for item in operands)
         if not (is_sequence and (is_array or (name != "mul" and any(map(_is_numpy, operands))))):
             return NotImplemented
     if any(map(_is_numpy, operands)):
-        return call(function, *operands)
+        return call(function, *(list(item) if isinstance(item, tuple) else item for item in operands))
     known = map_leaves(real, operands)
     if not any(map(is_traced, known)):
         return plain(*known)
@@ -606,7 +517,8 @@ def _operate(name: str, *operands: Any) -> Any:
     if dtype is bool and not isinstance(example, bool):
         dtype = np.int64
     is_real = dtype is float or any(isinstance(item, float) for item in operands)
-    return like(example, call(function, *(as_traced(item, float if is_real else dtype) for item in operands)))
+    result = call(function, *(as_traced(item, float if is_real else dtype) for item in operands))
+    return _as_python(like(example, result))
 
 
 def _is_numpy(value: Any) -> bool:
@@ -618,12 +530,16 @@ def _settled(value: Any, settled: dict[int, int]) -> Any:
     return like(value.example(), settled[number]) if number in settled else value
 
 
-def _in_place(name: str, x: Traced, y: Any) -> Any:
+def _in_place(name: str, x: Any, y: Any) -> Any:
+    if type(x) is _Selection:
+        x._values[...] = _operate(name, x, y)._values
+        return x
     return call(_OPERATORS[name], x, y, out=x) if x.form == ARRAY else _operate(name, x, y)
 
 
-for _name in (*_OPERATORS, *_RELATIONS):
-    setattr(Traced, f"__{_name}__", lambda *operands, _name=_name: _operate(_name, *operands))
-for _name in _OPERATORS:
-    setattr(Traced, f"__r{_name}__", lambda x, y, _name=_name: _operate(_name, y, x))
-    setattr(Traced, f"__i{_name}__", lambda x, y, _name=_name: _in_place(_name, x, y))
+for _kind in (Traced, _Selection):
+    for _name in (*_OPERATORS, *_RELATIONS):
+        setattr(_kind, f"__{_name}__", lambda *operands, _name=_name: _operate(_name, *operands))
+    for _name in _OPERATORS:
+        setattr(_kind, f"__r{_name}__", lambda x, y, _name=_name: _operate(_name, y, x))
+        setattr(_kind, f"__i{_name}__", lambda x, y, _name=_name: _in_place(_name, x, y))

@@ -1,4 +1,4 @@
-"""NumPy's functions, `math`'s and Python's own, on traced values. Ufuncs are in `arrays.py`."""
+"""NumPy's functions, `math`'s and Python's own, on traced values. Ufuncs are in `ufuncs.py`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from .arrays import (
     Traced,
     apply,
     as_traced,
+    can_hold,
     is_traced,
     leaves,
     like,
@@ -26,13 +27,20 @@ from .arrays import (
     where,
 )
 from .graph import Graph, escape, may_raise
+from .ufuncs import IS_NUMPY_1, require_fixed_type
 
 _IN_TURN = 8  # NumPy adds fewer numbers than this one after another.
+_MAX_PAIRS = 2**22
 
 
 def _fixed(*arguments: Any) -> Any:
-    """Return arguments that must not depend on the data, such as axes, as real values."""
-    known = map_leaves(real, arguments)
+    """Return arguments such as axes as real values. An integer takes a path for each value that it may have."""
+
+    def fixed(value: Any) -> Any:
+        value = real(value)
+        return int(value) if is_traced(value) and not value.ndim and value.dtype.kind in "iu" else value
+
+    known = map_leaves(fixed, arguments)
     if any(map(is_traced, leaves(known))):
         escape("takes a size, an axis or a table from the data")
     return known
@@ -55,7 +63,7 @@ def _rearrange(function: Any, value: Any, *arguments: Any, **options: Any) -> An
 
 
 def _join(function: Any, parts: Any, *arguments: Any, dtype: Any = None, **options: Any) -> Traced:
-    parts = list(parts)
+    parts, (arguments, options) = list(parts), _fixed(arguments, options)
     dtype = dtype or on_examples(function, parts, *arguments, **options).dtype
     return Traced(
         function([as_traced(part, dtype).addresses for part in parts], *arguments, **options), dtype
@@ -63,13 +71,14 @@ def _join(function: Any, parts: Any, *arguments: Any, dtype: Any = None, **optio
 
 
 def _array(value: Any, dtype: Any = None, copy: Any = True, order: Any = "K", ndmin: int = 0) -> Any:
-    if not any(map(is_traced, leaves(value))) and np.asarray(value, dtype).dtype.kind not in "iubf":
+    value = tuple(value) if isinstance(value, tuple) else value  # A named tuple too.
+    if not any(map(is_traced, leaves(value))) and not can_hold(np.asarray(value, dtype)):
         return np.array(value, dtype)
     array = as_traced(value, dtype)
     return array.moved(np.array(array.addresses, copy=copy, order=order, ndmin=ndmin))
 
 
-_COPY_IF_NEEDED = False if np.__version__.startswith("1.") else None
+_COPY_IF_NEEDED = False if IS_NUMPY_1 else None
 
 
 def _asarray(value: Any, dtype: Any = None, order: Any = "K") -> Any:
@@ -88,8 +97,9 @@ def _pad(value: Any, pad_width: Any, mode: str = "constant", constant_values: An
 
 def _take(value: Any, indices: Any, axis: int | None = None) -> Traced:
     array = as_traced(value)
-    key = (slice(None),) * ((axis or 0) % max(array.ndim, 1)) + (as_traced(indices),)
-    return (array.flatten() if axis is None else array)[key].copy()
+    key = (slice(None),) * ((axis or 0) % max(array.ndim, 1)) + (as_traced(indices, np.int64),)
+    taken: Traced = (array.flatten() if axis is None else array)[key]
+    return taken.copy()
 
 
 def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Traced:
@@ -118,6 +128,7 @@ _MOVING: dict[str, Callable[..., Any]] = {
     "asarray": _asarray,
     "asanyarray": _asarray,
     "ascontiguousarray": lambda value, dtype=None: _array(value, dtype, _COPY_IF_NEEDED, "C", 1),
+    "fromiter": lambda values, dtype: _array(list(values), dtype),
     "copyto": lambda target, value: operator.setitem(target, ..., value),
 }
 
@@ -193,13 +204,11 @@ _SELECTING: dict[str, Callable[..., Any]] = {
 
 
 def _reduction(name: str, value: Any, axis: Any = None, **options: Any) -> Traced:
+    axis, options = _fixed(axis, options)
     example = on_examples(getattr(np, name), value, axis, **options)
     rest = {key: item for key, item in options.items() if key not in ("keepdims", "dtype")}
     if name in _SELECTING:
         return like(example, _SELECTING[name](_rows(value, axis), **rest))
-    # The sum of unsigned integers is a uint64, which int64 holds as long as nothing makes it negative.
-    if example.dtype == np.uint64:
-        example = example.astype(np.int64)
     held = example.dtype if example.dtype.kind == "f" else np.int64
     return like(
         example, _ACCUMULATING[name](_rows(as_traced(value, example.dtype), axis).astype(held), **rest)
@@ -213,8 +222,24 @@ def _along(kind: str, value: Traced, axis: int | None) -> Traced:
     return result if axis is None else result.swapaxes(axis, -1)
 
 
-def _sort(value: Any, axis: int | None = -1) -> Traced:
-    return _along("sort", as_traced(value), axis)
+def _sort(value: Any, axis: int | None = -1, kind: Any = None) -> Traced:
+    x = as_traced(value)
+    if x.dtype.kind != "f":
+        return _along("sort", x, axis)
+    is_nan = np.isnan(x)  # NumPy puts these last, and engines put them anywhere.
+    ordered = _along("sort", where(~is_nan, x, math.inf), axis)
+    return where(~_along("sort", as_traced(is_nan), axis), ordered, math.nan)
+
+
+def _argsort(value: Any, axis: int = -1, kind: Any = None) -> Any:
+    """Count the elements before each one. Equal ones keep their order, which NumPy promises only if `stable`."""
+    x = as_traced(value).swapaxes(axis, -1)
+    at, one, other = np.arange(x.shape[-1]), x[..., :, None], x[..., None, :]
+    if x.size * len(at) > _MAX_PAIRS:
+        escape("sorts too many elements for np.argsort to be traced")
+    is_less = (other < one) | (np.isnan(one) & ~np.isnan(other))
+    ranks = (is_less | (~is_less.swapaxes(-1, -2) & (at < at[:, None]))).sum(axis=-1)
+    return (ranks[..., None, :] == at[:, None]).argmax(axis=-1).swapaxes(axis, -1)
 
 
 def _cumsum(value: Any, axis: int | None = None) -> Traced:
@@ -246,6 +271,34 @@ def _product(function: Any, first: Any, second: Any) -> Traced:
     return like(example, apply("MatMul", a, b, shape=(len(a), b.shape[1])))
 
 
+def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> Traced:
+    example = on_examples(np.einsum, subscripts, *operands)
+    terms, arrow, kept = subscripts.replace(" ", "").partition("->")
+    letters = sorted(set(terms) - {","})
+    kept = kept if arrow else "".join(letter for letter in letters if terms.count(letter) == 1)
+    order = [*kept, *(letter for letter in letters if letter not in kept)]
+    factors = []
+    for term, operand in zip(terms.split(","), operands):
+        x, present = as_traced(operand, example.dtype), "".join(item for item in order if item in term)
+        x = x.moved(np.asarray(np.einsum(f"{term}->{present}", x.addresses)))
+        factors.append(x[tuple(slice(None) if letter in term else None for letter in order)])
+    if len(factors) == 1 and len(order) == len(kept):
+        return factors[0]  # type: ignore[no-any-return]
+    if np.broadcast(*(x.addresses for x in factors), 0).size > _MAX_PAIRS:
+        escape("multiplies too many elements for np.einsum to be traced. Use @")
+    return like(example, reduce(operator.mul, factors).reshape(example.size, -1).sum(axis=1))
+
+
+def _average(value: Any, axis: Any = None, weights: Any = None) -> Any:
+    example, x = on_examples(np.average, value, axis, weights), as_traced(value)
+    if weights is None:
+        return x.mean(axis)
+    w = as_traced(weights, example.dtype)
+    if w.shape != x.shape:
+        w = w.reshape([-1 if at == axis % x.ndim else 1 for at in range(x.ndim)])
+    return like(example, (x * w).sum(axis) / w.sum(axis))
+
+
 # Other functions.
 
 
@@ -253,12 +306,41 @@ def _where(condition: Any, *sides: Any) -> Traced:
     if len(sides) != 2:
         escape("lists the true elements, so that a size depends on the data")
     example = on_examples(np.where, condition, *sides)
+    require_fixed_type(sides, example.dtype)
     return like(example, where(condition, *(as_traced(side, example.dtype) for side in sides)))
 
 
-def _clip(value: Any, a_min: Any = None, a_max: Any = None, min: Any = None, max: Any = None) -> Traced:
+def _select(conditions: Any, choices: Any, default: Any = 0) -> Traced:
+    example = on_examples(np.select, conditions, choices, default)
+    require_fixed_type((*choices, default), example.dtype)
+    for condition, choice in reversed(list(zip(conditions, choices))):
+        default = where(condition, as_traced(choice, example.dtype), default)
+    return like(example, default)
+
+
+def _take_along_axis(value: Any, indices: Any, axis: int) -> Any:
+    x = as_traced(value)
+    key = list(np.ix_(*map(np.arange, x.shape)))
+    key[axis] = indices
+    return x[tuple(key)]
+
+
+def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    may_raise()
+    sizes, at = np.ravel(*_fixed(shape)), as_traced(indices, np.int64)
+    return tuple(at // int(sizes[axis + 1 :].prod()) % int(size) for axis, size in enumerate(sizes))
+
+
+def _ravel_multi_index(indices: Any, dims: Any) -> Any:
+    may_raise()
+    sizes = np.ravel(*_fixed(dims))
+    return sum(as_traced(at, np.int64) * int(sizes[axis + 1 :].prod()) for axis, at in enumerate(indices))
+
+
+def _clip(value: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Traced:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     example = on_examples(np.clip, value, low, high)
+    require_fixed_type((value, low, high), example.dtype)
     dtype = example.dtype if example.dtype.kind == "f" else np.int64
     x = as_traced(value, dtype)
     x = x if low is None else apply("Max", x, as_traced(low, dtype))
@@ -273,7 +355,7 @@ def _round(value: Any, decimals: int = 0) -> Traced:
     return like(example, np.rint(x * scale) / scale if decimals >= 0 else np.rint(x / scale) * scale)
 
 
-def _nan_to_num(value: Any, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
+def _nan_to_num(value: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
     x = as_traced(value)
     if x.dtype.kind == "f":
         limit = np.finfo(x.dtype).max
@@ -285,6 +367,8 @@ def _nan_to_num(value: Any, nan: float = 0.0, posinf: Any = None, neginf: Any = 
 
 def _searchsorted(table: Any, value: Any, side: str = "left") -> Traced:
     (edges,), x = _fixed(table), as_traced(value)[..., None]
+    if not (np.asarray(edges)[1:] >= np.asarray(edges)[:-1]).all():
+        escape("searches a table or bins that don't rise")
     common = np.result_type(np.asarray(edges).dtype, x.dtype)
     edges, x = np.asarray(edges, common), x.astype(common)
     beyond = ~(x <= edges) if side == "left" else ~(x < edges)
@@ -292,8 +376,6 @@ def _searchsorted(table: Any, value: Any, side: str = "left") -> Traced:
 
 
 def _digitize(value: Any, bins: Any, right: bool = False) -> Traced:
-    if (np.diff(*_fixed(bins)) < 0).any():
-        escape("has bins that fall, which is not traced")
     return _searchsorted(bins, value, "left" if right else "right")
 
 
@@ -326,9 +408,10 @@ def _cross(first: Any, second: Any) -> Any:
     return a[..., [1, 2, 0]] * b[..., [2, 0, 1]] - a[..., [2, 0, 1]] * b[..., [1, 2, 0]]
 
 
-def _by_type(function: Any, *arguments: Any, **options: Any) -> Any:
+def _by_type(function: Any, value: Any, *arguments: Any, **options: Any) -> Any:
     """Call a function whose result depends only on its argument's type and shape."""
-    result = on_examples(function, *arguments, **options)
+    arguments, options = _fixed(arguments, options)
+    result = on_examples(function, value, *arguments, **options)
     return as_traced(result) if isinstance(result, np.ndarray) else result
 
 
@@ -348,6 +431,16 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "full_like": lambda a, fill_value, dtype=None: _full(
         np.shape(a), fill_value, dtype or as_traced(a).dtype
     ),
+    "isin": lambda a, b: (as_traced(a)[..., None] == as_traced(b).flatten()).any(axis=-1),
+    "trace": lambda a: np.diagonal(a).sum(axis=-1),
+    "result_type": partial(on_examples, np.result_type),
+    "argsort": _argsort,
+    "average": _average,
+    "einsum": _einsum,
+    "ravel_multi_index": _ravel_multi_index,
+    "select": _select,
+    "take_along_axis": _take_along_axis,
+    "unravel_index": _unravel_index,
     "clip": _clip,
     "cross": _cross,
     "cumsum": _cumsum,
@@ -367,6 +460,17 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 FUNCTIONS.update({getattr(np, name): _moving(handler) for name, handler in _MOVING.items()})
 FUNCTIONS.update({getattr(np, name): handler for name, handler in _OTHERS.items()})
 FUNCTIONS[np.linalg.norm] = _norm
+FUNCTIONS[np.divmod] = lambda x, y: (np.floor_divide(x, y), np.remainder(x, y))
+_REDUCING = {
+    "add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logical_or": "any", "logical_and": "all",
+}  # fmt: skip
+
+
+def _reduce_by(name: str, value: Any, axis: Any = 0, **options: Any) -> Any:
+    return _reduction(name, value, axis, **options)
+
+
+FUNCTIONS.update({getattr(np, ufunc).reduce: partial(_reduce_by, name) for ufunc, name in _REDUCING.items()})
 
 
 # `math`, which computes in float64 and gives Python's numbers.
@@ -420,6 +524,8 @@ def convert(kind: type, *arguments: Any, **options: Any) -> Any:
         return as_traced(example) if isinstance(example, np.ndarray) else example
     if kind is int:
         may_raise()
+    if isinstance(example, np.ndarray):  # It is the array itself, if that has the type.
+        return as_traced(arguments[0], example.dtype)
     return like(example, arguments[0])
 
 
@@ -450,8 +556,11 @@ def _shared_type(first: Any, second: Any) -> Traced | None:
         if is_traced(one) and one.form in (SCALAR, PYTHON):
             is_wide = one.dtype.kind == "f" or (one.dtype == np.int64 and isinstance(other, int))
             is_python = other.__class__ in (int, float)
-            if one.__class__ is other.__class__ or (is_python and is_wide and not is_traced(other)):
+            if one.__class__ is other.__class__:
                 return one  # type: ignore[no-any-return]
+            if is_python and is_wide and not is_traced(other):
+                is_exact = one.dtype.type(other).item() == other  # In float32, 1 - 1e-9 is 1.
+                return one if is_exact else like(0.0, one)
     return None
 
 
@@ -464,4 +573,6 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     max: partial(_choose, operator.gt, max),
     min: partial(_choose, operator.lt, min),
     len: _len,
+    hasattr: lambda value, name: hasattr(value.example() if is_traced(value) else value, name),
+    isinstance: lambda value, kinds: isinstance(value.example() if is_traced(value) else value, kinds),
 }

@@ -12,6 +12,7 @@ import os
 import sys
 import sysconfig
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType
 from typing import Any, ClassVar, NoReturn
 
@@ -24,6 +25,7 @@ MAX_PATHS = 256
 _UNBOUNDED = (-math.inf, math.inf)
 _OWN = os.path.dirname(os.path.dirname(__file__))
 _TRUTHS = ("Equal", "Less", "LessOrEqual", "IsNaN")
+_PRINTING = {"print", "debug", "info", "warn", "warning", "error"}
 _MOVES = ("join", "take", "pick", "sort", "ReduceMax", "ReduceMin", "Where")
 
 
@@ -41,6 +43,7 @@ class Graph:
         self._starts = np.zeros(MAX_OPERATIONS + 1, np.int64)
         self._known: dict[Any, int] = {}
         self.last_branch = "it"
+        self.needs_real_truths = False  # The code has `is True`, which no proxy can answer.
         self.begin_path([])
 
     def begin_path(self, forced: list[tuple[int, bool]]) -> None:
@@ -189,7 +192,7 @@ class Graph:
         if kind in _TRUTHS:
             return 0, 1
         if kind in ("ArgMax", "ArgMin"):
-            return 0, self.operations[operation.inputs[0]].shape[-1] - 1
+            return 0, self._width(operation) - 1
         lows, highs = zip(*(given[1:] if kind == "Where" else given[:1] if kind == "pick" else given))
         if kind in _MOVES:
             return min(lows), max(highs)
@@ -197,17 +200,27 @@ class Graph:
             return (max(lows), max(highs)) if kind == "Max" else (min(lows), min(highs))
         if kind == "Mod" and operation.dtype == "int64" and lows[1] > 0:
             return 0, highs[1] - 1
-        if max(map(abs, lows + highs)) > 2**23:  # Past this, float32 rounds even whole numbers.
+        exact = 2**23 if operation.dtype == "float32" else 2**52  # Past this, even whole numbers are rounded.
+        if max(map(abs, lows + highs)) > exact:
             return _UNBOUNDED
-        if kind == "Div" and lows[1] > 0:
+        if kind == "Div" and lows[1] > 1 / exact:
             ends = [x / y for x in given[0] for y in given[1]]
         elif kind in ("Add", "Sub", "Mul"):
             ends = [{"Add": x + y, "Sub": x - y, "Mul": x * y}[kind] for x in given[0] for y in given[1]]
         elif kind in ("Cast", "Floor", "Ceil", "Round"):
             ends = list(given[0])
+        elif kind == "Neg":
+            ends = [-end for end in given[0]]
+        elif kind == "Abs":
+            ends = [0, *map(abs, given[0])]
+        elif kind in ("ReduceSum", "CumSum") and operation.dtype == "int64":
+            ends = [end * count for end in given[0] for count in (1, self._width(operation))]
         else:
             return _UNBOUNDED
-        return math.floor(min(ends)), math.ceil(max(ends))
+        return (math.floor(min(ends)), math.ceil(max(ends))) if max(map(abs, ends)) <= exact else _UNBOUNDED
+
+    def _width(self, operation: Operation) -> int:
+        return self.operations[operation.inputs[0]].shape[-1]
 
 
 def escape(what: str) -> NoReturn:
@@ -228,6 +241,25 @@ def _has_handler(code: CodeType) -> bool:
     return not is_framework(code.co_filename) and any(
         item.opname == "POP_EXCEPT" for item in dis.get_instructions(code)
     )
+
+
+def note_text() -> None:
+    """Note that a traced value becomes text, unless the running statement prints it or leads straight to a `raise`."""
+    for frame in callers()[:1]:
+        code = list(dis.get_instructions(frame.f_code))
+        ahead = [item for item in code if item.offset >= frame.f_lasti]
+        behind = [item for item in reversed(code) if item.offset < frame.f_lasti]
+        leaves = next(item for item in ahead if _is_one_of(item, "JUMP", "RETURN", "RAISE", "YIELD"))
+        statement = takewhile(lambda item: not _is_one_of(item, "POP_", "STORE_", "RETURN"), behind)
+        ends = next(item for item in ahead if _is_one_of(item, "POP_TOP", "STORE_", "RETURN", "RAISE"))
+        prints = any(item.opcode in dis.hasname and item.argval in _PRINTING for item in statement)
+        if leaves.opname == "RAISE_VARARGS" or (prints and ends.opname == "POP_TOP"):
+            return
+    Graph.current.printed = Graph.current.printed or place()
+
+
+def _is_one_of(instruction: dis.Instruction, *words: str) -> bool:
+    return any(word in instruction.opname for word in words)
 
 
 def callers() -> list[Any]:

@@ -21,9 +21,9 @@ from typing import Any, Callable
 
 import numpy as np
 
-from .arrays import as_traced, call, is_traced, map_leaves
+from .arrays import as_traced, call, can_hold, is_traced, map_leaves, on_examples
 from .functions import BUILTINS, convert
-from .graph import Escape, escape, is_framework, is_library
+from .graph import Escape, Graph, escape, is_framework, is_library
 
 RANDOM, SIMULATOR = "draws a random number", "looks at the simulator"
 _OUTSIDE = "reads the clock or a file, or calls torch"
@@ -52,7 +52,7 @@ class Forbidden:
     __getattr__ = __setattr__ = __call__ = __getitem__ = __setitem__ = __contains__ = _stop
     __iter__ = __next__ = __len__ = __bool__ = __float__ = __index__ = __array__ = __eq__ = _stop
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _stop
-    __lt__ = __le__ = __gt__ = __ge__ = __ne__ = _stop
+    __lt__ = __le__ = __gt__ = __ge__ = __ne__ = __matmul__ = __rmatmul__ = _stop
     __hash__ = object.__hash__
 
 
@@ -80,6 +80,17 @@ class _Function:
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._function, name)
         return _Function(member) if callable(member) else member
+
+
+class _Joining:
+    """`np.r_`."""
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        if any(isinstance(part, (str, slice)) for part in parts):
+            return as_traced(np.r_[key])
+        dtype = on_examples(np.r_.__getitem__, parts).dtype
+        return np.concatenate([np.atleast_1d(as_traced(part, dtype)) for part in parts])
 
 
 class _NumberType(type):
@@ -129,7 +140,10 @@ _TYPE = _TypeOf("type", (), {})
 def stand_in(value: Any) -> Any:
     """Return what traced code gets for a module, a function or a type. Anything else is returned as it is."""
     if isinstance(value, type):
-        return _TYPE if value is type else _STAND_INS.get(value, value)
+        what = _forbidden(value.__module__) if value.__name__ != "Tensor" else None
+        return Forbidden(what) if what else _TYPE if value is type else _STAND_INS.get(value, value)
+    if value is np.r_:
+        return _Joining()
     is_module = isinstance(value, ModuleType)
     if isinstance(getattr(value, "__self__", value) if callable(value) else value, _generators()):
         return Forbidden(RANDOM)
@@ -140,12 +154,18 @@ def stand_in(value: Any) -> Any:
     home = value.__name__ if is_module else getattr(value, "__module__", None) or ""
     if home == "torch":  # Code may ask whether it has a tensor. A call that computes stops the trace.
         return value
-    for name, what in _FORBIDDEN_MODULES.items():
-        if f"{home}.".startswith(f"{name}."):
-            return Forbidden(what)
+    what = _forbidden(home)
+    if what:
+        return Forbidden(what)
     if home.partition(".")[0] in ("numpy", "math") or isinstance(value, np.ufunc):
         return _Module(value) if is_module else _Function(value)
     return BUILTINS.get(value, value)
+
+
+def _forbidden(module: str) -> str | None:
+    return next(
+        (what for name, what in _FORBIDDEN_MODULES.items() if f"{module}.".startswith(f"{name}.")), None
+    )
 
 
 def _is_numpy(value: Any) -> bool:
@@ -158,8 +178,10 @@ def _generators() -> tuple[type, ...]:
 
 def _traced_constant(array: Any) -> Any:
     """Return an array that outlives the call as one that the data can index, and that nothing can write to."""
-    if array.dtype.kind not in "iubf" or array.dtype.name in ("float16", "float128", "uint64"):
-        return array
+    if type(array) is not np.ndarray or not can_hold(array):
+        view = array.view()
+        view.flags.writeable = False
+        return view
     constant = as_traced(array)
     constant.addresses.flags.writeable = False
     return constant
@@ -179,6 +201,7 @@ class Rebinding:
         self._watched: set[tuple[int, Any]] = set()
         self._entered: dict[CodeType, None] = {}
         self._importing: Any = None
+        self._modules: list[ModuleType] = []  # The user's, of which the names that the code uses are bound.
 
     def __enter__(self) -> Rebinding:
         self._profiler, self._random = sys.getprofile(), _random_state()
@@ -197,15 +220,25 @@ class Rebinding:
             watch.restore()
 
     def run(self, function: Callable[[], Any]) -> Any:
-        collects = gc.isenabled()
+        collects, plain = gc.isenabled(), builtins.__import__
         gc.disable()  # A collection runs other code's callbacks, which would pass for the traced code's.
+        builtins.__import__ = partial(self._import, plain)
         sys.setprofile(self._on_event)
         try:
             return function()
         finally:
             sys.setprofile(self._profiler)
+            builtins.__import__ = plain
             if collects:
                 gc.enable()
+
+    def _import(self, plain: Any, name: str, *arguments: Any, **options: Any) -> Any:
+        """Give an `import` inside a traced function what one at the top of its module gets."""
+        module, frame = plain(name, *arguments, **options), sys._getframe(1)
+        is_traced_code = sys.getprofile() == self._on_event and frame.f_code in self._entered
+        if not is_traced_code or dis.opname[frame.f_code.co_code[frame.f_lasti]] != "IMPORT_NAME":
+            return module
+        return self._replacement(module, name) if self._importing is None else module
 
     def require_unchanged(self) -> None:
         """Stop the trace if the code has changed anything that outlives it."""
@@ -247,15 +280,22 @@ class Rebinding:
             self._enter(code, frame.f_globals)
 
     def _enter(self, code: CodeType, names: dict[str, Any]) -> None:
-        used = [item.argval for item in dis.get_instructions(code) if item.opname.endswith("_GLOBAL")]
-        for name in used:
-            value = self._bind(names, name, getattr(builtins, name, _ABSENT))
-            if isinstance(value, (ModuleType, type)) and _is_users(value):
-                for attribute in code.co_names:
-                    self._bind(value, attribute)
+        instructions = list(dis.get_instructions(code))
+        for before, item in zip(instructions[:1] + instructions, instructions):
+            if item.opname.endswith("_GLOBAL"):
+                self._bind(names, item.argval, getattr(builtins, item.argval, _ABSENT))
+            if (item.opname == "IS_OP" or item.argval in ("is", "is not")) and type(before.argval) is bool:
+                Graph.current.needs_real_truths = True
+        for module in list(self._modules):
+            self._bind_used(module, [code])
 
-    def _bind(self, holder: Any, key: Any, fallback: Any = _ABSENT) -> Any:
-        """Replace one entry of a dict, or one attribute of a class or module, and watch it. Return its value."""
+    def _bind_used(self, module: ModuleType, codes: list[CodeType]) -> None:
+        for name in [name for code in codes for name in code.co_names if not name.startswith("__")]:
+            self._bind(module, name)
+
+    def _bind(self, holder: Any, key: Any, fallback: Any = _ABSENT) -> None:
+        """Replace one entry of a dict, or one attribute of a class or module, and watch it."""
+        holder = vars(holder) if isinstance(holder, ModuleType) else holder
         entries = holder if isinstance(holder, dict) else vars(holder)
         if (id(holder), key) not in self._watched:
             self._watched.add((id(holder), key))
@@ -272,7 +312,6 @@ class Rebinding:
             watch = _Watch(key, lambda: [entries.get(key, _ABSENT)], write)
             watch.replace([before if replacement is value else replacement])
             self._watches.append(watch)
-        return entries.get(key)
 
     def _replacement(self, value: Any, name: Any) -> Any:
         if type(value) in (Forbidden, _Module, _Function) or is_traced(value) or isinstance(value, _ATOMS):
@@ -286,13 +325,15 @@ class Rebinding:
         return self._seen[id(value)][1]
 
     def _made(self, value: Any, name: Any) -> Any:
-        if type(value) is np.ndarray:
+        if isinstance(value, np.ndarray):
             return _traced_constant(value)
+        if type(value).__name__ == "_lru_cache_wrapper":  # Its cache must not get traced values.
+            return self._replacement(value.__wrapped__, name)
         if isinstance(value, Iterator):
             return Forbidden(f"keeps its place in `{name}` from one step to the next")
-        if type(value) is tuple:
-            items = tuple(self._replacement(item, name) for item in value)
-            return value if _same(items, value) else items
+        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            items = [self._replacement(item, name) for item in value]
+            return value if _same(items, value) else tuple.__new__(type(value), items)
         if type(value) is partial:
             function, arguments = self._replacement((value.func, value.args), name)
             return partial(function, *arguments, **self._replacement(value.keywords, name))
@@ -306,11 +347,17 @@ class Rebinding:
         return replacement
 
     def _descend(self, value: Any, name: Any = "self") -> None:
-        if isinstance(value, (ModuleType, type)) or _is_space(value):
-            return
-        if isinstance(value, dict):
+        if isinstance(value, ModuleType):
+            if _is_users(value):
+                self._modules.append(value)
+                self._bind_used(value, list(self._entered))
+        elif isinstance(value, type):
+            self._watch_class(value)
+        elif isinstance(value, (staticmethod, classmethod, property)):
+            self._replacement(value.fget if isinstance(value, property) else value.__func__, name)
+        elif isinstance(value, dict):
             self._watch_dict(value, name)
-        elif isinstance(value, (list, deque, set)):
+        elif isinstance(value, (list, deque, set, bytearray)):
             add = value.update if isinstance(value, set) else value.extend
             self._watch(name, lambda: list(value), lambda items: (value.clear(), add(items)))
         elif isinstance(value, tuple):
@@ -340,22 +387,29 @@ class Rebinding:
             for name, member in list(vars(kind).items()):
                 if type(member).__name__ == "member_descriptor" and hasattr(value, name):  # A slot.
                     self._watch_attribute(value, name, name)
-                elif isinstance(member, FunctionType) or not name.startswith(("__", "_abc")):
+        self._replacement(type(value), None)
+
+    def _watch_class(self, value: type) -> None:
+        for kind in filter(_is_users, value.__mro__):
+            for name, member in list(vars(kind).items()):
+                is_pythons = name.startswith(("__", "_abc")) or (name[0] == name[-1] == "_")
+                if isinstance(member, FunctionType) or not is_pythons:
                     self._bind(kind, name)
+            self._watches.append(_Watch(kind.__name__, partial(list, vars(kind)), partial(_keep_only, kind)))
 
     def _watch_attribute(self, holder: Any, attribute: str, name: str) -> None:
         if (id(holder), attribute) not in self._watched:
             self._watched.add((id(holder), attribute))
-            self._watch(
-                name, lambda: [getattr(holder, attribute)], lambda items: setattr(holder, attribute, *items)
-            )
+            write = partial(object.__setattr__, holder, attribute)  # A frozen dataclass refuses `setattr`.
+            self._watch(name, lambda: [getattr(holder, attribute)], lambda items: write(*items))
 
     def _watch_dict(self, entries: dict[Any, Any], name: Any) -> None:
         """Watch a dict. Without a name it holds attributes, which go by their own."""
 
         def write(items: list[Any]) -> None:
             entries.clear()
-            entries.update(zip(items[::2], items[1::2]))
+            for key, item in zip(items[::2], items[1::2]):
+                entries[key] = item
 
         watch = _Watch(name, lambda: [part for pair in entries.items() for part in pair], write)
         watch.replace(
@@ -417,8 +471,9 @@ def _is_users(owner: Any) -> bool:
     return not (is_library(file) or is_framework(file))
 
 
-def _is_space(value: Any) -> bool:
-    return any(kind.__name__ == "Space" for kind in type(value).__mro__)
+def _keep_only(kind: type, names: list[str]) -> None:
+    for name in vars(kind).keys() - set(names):
+        delattr(kind, name)
 
 
 def _random_state() -> Any:

@@ -63,6 +63,8 @@ class Tracer:
         self, path: Path, shape: tuple[int, ...], dtype: Any, bounds: Any = None, form: str = ARRAY
     ) -> Traced:
         dtype = np.dtype(dtype)
+        if dtype.name == "uint64":
+            raise Escape("it takes uint64, which is not traced")
         if bounds is None:  # A Box's bounds don't count, since an environment may exceed them.
             limits = np.iinfo(dtype) if dtype.kind in "iu" else None
             bounds = (
@@ -143,15 +145,15 @@ class _Paths:
         arguments = nests.apply(lambda leaf: leaf.copy() if is_traced(leaf) else leaf, self._arguments)
         try:
             result = self._rebinding.run(partial(self._function, *arguments))
-            if graph.printed:
-                raise Escape(f"{graph.printed} turns a value into text")
         except Exception as error:
             where_raised, on_purpose = _origin(error)
             self.raised = f"{where_raised} raises {type(error).__name__}: {str(error)[:200]}"
-            if not (on_purpose or (graph.settled and isinstance(error, LookupError))):
+            if not (on_purpose or graph.printed or (graph.settled and isinstance(error, LookupError))):
                 raise graph.escaped or Escape(f"{self.raised}, when it is traced") from error
         if graph.escaped:
             raise graph.escaped
+        if graph.printed:
+            raise Escape(f"{graph.printed} turns a value into text")
         self._rebinding.require_unchanged()
         return result
 
@@ -181,6 +183,10 @@ def joined(condition: Any, first: Any, second: Any) -> Any:
 
 def _joined_leaf(condition: Traced, one: Traced, other: Traced) -> Traced:
     dtype = np.promote_types(one.dtype, other.dtype)
+    if any(side.dtype != dtype and side.dtype.itemsize < 4 and side.form != PYTHON for side in (one, other)):
+        raise Escape(  # A later step would overflow on one branch only.
+            f"{Graph.current.last_branch} gives {one.dtype} on one branch and {other.dtype} on another. Cast both alike"
+        )
     form = one.form if one.form == other.form else SCALAR
     one, other = as_traced(one, dtype), as_traced(other, dtype)
     result = one if one.operation() == other.operation() else where(condition, one, other)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ast
+import copy
 import inspect
 import sys
-import textwrap
 import warnings
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -25,14 +24,11 @@ from ..tracing import nests
 from .arrays import as_traced, where
 from .functions import convert
 from .graph import Escape, escape
+from .passing import OBSERVATION, REWARD, WATCHERS, passes_on
 from .program import Program, RecordedCall
 from .rebinding import RANDOM, SIMULATOR, Forbidden
 from .tracer import Tracer, as_result, by_space, joined
 
-_WATCHERS = {
-    "AutoResetWrapper", "Autoreset", "HumanRendering", "Monitor", "OrderEnforcing", "PassiveEnvChecker",
-    "RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "TimeLimit", "Wrapper",
-}  # fmt: skip
 _METHODS = {"step", "reset", "observation", "action", "reward"}
 _DESCRIPTIONS = ("observation_space", "action_space", "spec", "metadata", "render_mode", "reward_range")
 _UNTRACED_REWARD = ("untraced",)  # The input that stands for a reward which a wrapper made.
@@ -94,15 +90,13 @@ class _Folding:
         if after in names:
             self._result.after, self._chain = after, self._chain[: names.index(after)]
         self._simulators = _simulators_objects(getattr(env, "unwrapped", env))
-        self._passing: list[
-            Any
-        ] = []  # They hand observations and actions on as they are, and are not traced.
+        self._passing: list[Any] = []  # They leave observations and actions alone, and are not traced.
 
     def run(self, draw: Callable[[Any], Any]) -> TracedWrappers:
         result, tracer = self._result, self._tracer
         draw(result.outer_spaces)  # This refuses a space that is not supported.
         action = self._actions()
-        active = [wrapper for wrapper in self._chain if _row(wrapper) not in _WATCHERS]
+        active = [wrapper for wrapper in self._chain if _row(wrapper) not in WATCHERS]
         bare = active[-1].env if active else self._env
         result.bare_spaces = _spaces(bare)
         if not active:
@@ -110,7 +104,9 @@ class _Folding:
         samples = draw([result.bare_spaces[0], result.outer_spaces[1]])
         observation = tracer.input(("obs",), result.bare_spaces[0])
         with suppress(Exception):  # A stand-in for the simulator may have nothing but spaces.
-            observation = _in_order_of(observation, reset(bare, 0))
+            example = reset(bare, 0)
+            observation = _in_order_of(observation, example)
+            samples[0] = [_in_order_of(sample, example) for sample in samples[0]]
         reward = tracer.number(("reward",), float)
         for wrapper in reversed(active):
             with _named_refusals(wrapper):
@@ -139,18 +135,20 @@ class _Folding:
                     action = self._act(wrapper, action)
                 except Escape:
                     reason = _own_dynamics(wrapper)
-                    if reason is None and not _passes_on(wrapper, 0):
+                    if reason is None and not passes_on(wrapper, OBSERVATION):
                         raise
                     if reason is not None:
                         self._result.after, self._result.why_after = type(wrapper).__name__, reason
                         del self._chain[at:]
                         break
                     self._passing.append(wrapper)
+                    own = {name: value for name, value in vars(wrapper).items() if name != "env"}
+                    self._simulators |= _simulators_objects(own)  # It may change them at any step.
         return action
 
     def _act(self, wrapper: Any, action: Any) -> Any:
         kind, space = _row(wrapper) or _kind(wrapper), wrapper.env.action_space
-        if kind in (*_WATCHERS, *_ROWS, "ObservationWrapper", "RewardWrapper"):
+        if kind in (*WATCHERS, *_ROWS, "ObservationWrapper", "RewardWrapper"):
             return action
         if kind == "ActionWrapper":
             return self._trace(wrapper, lambda _, given: as_result(wrapper.action(given), space), action)
@@ -160,7 +158,7 @@ class _Folding:
             inner.step_through(wrapper, *given)
             return as_result(inner.actions[0], space)
 
-        seen = self._tracer.input(("unknown",), from_gym(wrapper.env.observation_space))
+        seen = self._tracer.input(("unknown", id(wrapper), "obs"), from_gym(wrapper.env.observation_space))
         sent = self._trace(wrapper, step, action, seen, self._tracer.number(("unknown", "reward"), float))
         if any(path[0] == "unknown" for path in self._tracer.inputs_of(sent)):
             raise Escape(f"{_method_place(wrapper.step)} makes the action depend on the observation")
@@ -171,7 +169,7 @@ class _Folding:
         if kind in ("RewardWrapper", "NormalizeReward"):
             return observation, self._reward(wrapper, kind, reward)
         if any(wrapper is other for other in self._passing):
-            if not _passes_on(wrapper, 1):
+            if not passes_on(wrapper, REWARD):
                 reward = self._refuse_reward(
                     wrapper, f"{_method_place(wrapper.step)} changes it in a way that is not traced"
                 )
@@ -192,7 +190,7 @@ class _Folding:
         first = self._trace(
             wrapper, lambda inner, given: as_result(inner.reset_through(wrapper, given), space), observation
         )
-        action = tracer.input(("unknown",), from_gym(wrapper.action_space))
+        action = tracer.input(("unknown", id(wrapper), "action"), from_gym(wrapper.action_space))
         later, reward = self._trace(wrapper, step, action, observation, reward)
         if any(path[0] == "unknown" for path in tracer.inputs_of(later)):
             raise Escape(f"{_method_place(wrapper.step)} makes the observation depend on the action")
@@ -238,15 +236,21 @@ class _Folding:
                 return _forbidden_env(value)
             return Forbidden(SIMULATOR) if id(value) in self._simulators else None
 
+        spaces = {
+            id(space): space for space in (wrapper.env.observation_space, wrapper.env.action_space)
+        }.values()
         with _relinked([wrapper], inner):
-            return self._tracer.run(partial(function, inner), *arguments, owners=[wrapper], guard=guard)
+            return self._tracer.run(
+                partial(function, inner), *arguments, owners=[wrapper, *spaces], guard=guard
+            )
 
     # Gymnasium's wrappers that remember earlier steps.
 
     def stacked(self, wrapper: Any, observation: Any) -> Any:
         count = getattr(wrapper, "stack_size", None) or wrapper.num_stack
         repeats_first = getattr(wrapper, "padding_type", "reset") == "reset"
-        buffers = nests.flatten(getattr(wrapper, "stacked_obs", observation))
+        template = getattr(wrapper, "stacked_obs", observation)
+        buffers = nests.flatten(template)
         padding = (
             {}
             if repeats_first
@@ -256,7 +260,7 @@ class _Folding:
         for path, leaf in nests.flatten(observation).items():
             now = as_traced(leaf, buffers[path].dtype)[None]
             frames[path] = self._queue(wrapper, path, now, count - 1, padding.get(path))
-        return nests.fill(observation, frames)
+        return nests.fill(template, frames)
 
     def delayed(self, wrapper: Any, observation: Any) -> Any:
         zeros = sys.modules["gymnasium.wrappers.utils"].create_zero_array(wrapper.observation_space)
@@ -298,12 +302,11 @@ _ROWS: dict[str, Callable[..., Any]] = {
 
 def _row(wrapper: Any) -> str | None:
     """Return the name of the watcher or of the row of `_ROWS` that a wrapper is, with no method replaced."""
-    for kind in type(wrapper).__mro__:
-        if is_gyms(kind):
-            return kind.__name__ if kind.__name__ in (*_WATCHERS, *_ROWS) else None
-        if _METHODS & vars(kind).keys():
-            break
-    return None
+    stock = next(kind for kind in type(wrapper).__mro__ if is_gyms(kind))
+    own = [vars(kind) for kind in type(wrapper).__mro__ if kind not in stock.__mro__]
+    replaced = {name for entries in (vars(wrapper), *own) for name, item in entries.items() if callable(item)}
+    is_stock = not replaced & {*_METHODS, "normalize"}
+    return stock.__name__ if is_stock and stock.__name__ in (*WATCHERS, *_ROWS) else None
 
 
 def _kind(wrapper: Any) -> str:
@@ -311,7 +314,9 @@ def _kind(wrapper: Any) -> str:
     step, first = (
         next(kind for kind in type(wrapper).__mro__ if name in vars(kind)) for name in ("step", "reset")
     )
-    return step.__name__ if is_gyms(step) and (first is step or first.__name__ == "Wrapper") else "any"
+    is_stock = is_gyms(step) and is_gyms(first) and first.__name__ in (step.__name__, "Wrapper")
+    is_plain = step.__name__ in ("ObservationWrapper", "ActionWrapper", "RewardWrapper")
+    return step.__name__ if is_stock and is_plain and not {"step", "reset"} & vars(wrapper).keys() else "any"
 
 
 def _spaces(env: Any) -> list[dict[str, Any]]:
@@ -372,63 +377,6 @@ def _own_dynamics(wrapper: Any) -> str | None:
         "step" in getattr(getattr(item, "__code__", None), "co_names", ()) for item in resets
     )
     return "steps the environment by itself" if len(inner.actions) > 1 or steps_to_reset else None
-
-
-def _passes_on(wrapper: Any, position: int) -> bool:
-    """Return whether the source of a wrapper shows that it leaves the action and one result of `step` alone.
-
-    `position` is 0 for the observation and 1 for the reward. A wrapper that logs, or shapes the reward from the
-    simulator, can't be traced, and need not be.
-    """
-    kinds = [kind for kind in type(wrapper).__mro__ if kind.__name__ != "Env" or not is_gyms(kind)]
-    for kind in kinds:
-        for name in {"step", "reset"} & vars(kind).keys() if position == 0 else {"step"} & vars(kind).keys():
-            if is_gyms(kind) and kind.__name__ in _WATCHERS:
-                continue
-            if is_gyms(kind) and kind.__name__ == "RewardWrapper" and position == 0:
-                continue
-            try:
-                tree = ast.parse(textwrap.dedent(inspect.getsource(vars(kind)[name])))
-            except (OSError, TypeError, SyntaxError):
-                return False
-            if not _hands_on(tree.body[0], name, position):
-                return False
-    return True
-
-
-def _hands_on(function: Any, name: str, position: int) -> bool:
-    """Return whether a `step` or `reset` calls the inner one once, and returns that result at this position."""
-    nodes = list(ast.walk(function))
-    calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == name]
-    loops = [inner for node in nodes if isinstance(node, (ast.For, ast.While)) for inner in ast.walk(node)]
-    if len(calls) != 1 or calls[0] in loops or function.decorator_list:
-        return False
-    written = [
-        _root_name(node) for node in nodes if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
-    ]
-    action = [item.arg for item in function.args.args[1:2]]
-    if name == "step" and (
-        [getattr(item, "id", None) for item in calls[0].args] != action or action[0] in written
-    ):
-        return False
-    targets = [node.targets[0] for node in nodes if isinstance(node, ast.Assign) and node.value is calls[0]]
-
-    def is_result(value: Any) -> bool:
-        target = targets[0] if targets else None
-        if isinstance(value, ast.Tuple) and isinstance(target, ast.Tuple):
-            value, target = value.elts[position], target.elts[position]
-        names = [item.id for item in (value, target) if isinstance(item, ast.Name)]
-        return value is calls[0] or (
-            len(names) == 2 and names[0] == names[1] and written.count(names[0]) == 1
-        )
-
-    return all(is_result(node.value) for node in nodes if isinstance(node, ast.Return))
-
-
-def _root_name(node: Any) -> str | None:
-    while isinstance(node, (ast.Subscript, ast.Attribute, ast.Starred)):
-        node = node.value
-    return getattr(node, "id", None)
 
 
 def _simulators_objects(env: Any) -> set[int]:
@@ -517,10 +465,12 @@ class _Inner:
         return result[:2]
 
     def reset(self, **_: Any) -> Any:
+        if self._reward is not None:
+            escape("resets the environment by itself")
         return (self._observation, self._info) if self._returns_info else self._observation
 
     def step(self, action: Any) -> Any:
-        self.actions.append(action)
+        self.actions.append(copy.deepcopy(action))
         if self._reward is None or len(self.actions) > 1:
             escape("steps the environment by itself")
         endings = (False, False) if self._returns_info else (False,)
