@@ -102,7 +102,7 @@ def follow(script: Path, folder: Path, *command: object) -> tuple[list[str], str
             return options, None
         advised = []
         for line in result.stderr.splitlines():
-            if not line.lstrip().startswith(("Or ", "The others convert")):
+            if not line.lstrip().startswith(("Or ", "Or,", "The others convert")):
                 line = line.replace("--code model.py", f"--code {shlex.quote(str(script))}")
                 advised += [" ".join(found) for found in ADVICE.findall(line)]
         new = [

@@ -81,7 +81,10 @@ EXACT = {
     "`out` with `where`": "return np.divide(1, a, out=np.zeros_like(a), where=a > 0)",
     "an axis from the data": "return np.roll(a, d)",
     "shifts": "return np.concatenate([u >> 2, u << 3])",
-    "sorting": "v = a.copy(); v.sort(); return [*v, *np.argsort(u // 64, kind='stable'), np.sort(np.where(a > 0, a, np.nan))[0] > 0]",
+    "sorting": """
+        v = a.copy(); v.sort()
+        return [*v, *np.argsort(u // 64, kind="stable"), np.sort(np.where(a > 0, a, np.nan))[0] > 0]
+    """,
     "products": "return [*np.einsum('ij,kj->ik', b, b).ravel(), np.trace(b), np.average(b[0], weights=abs(b[1]) + 1)]",
     "choices": "return [*np.select([a > 1, a > 0], [a, -a], 9), *np.isin(u // 64, [0, 3]), np.add.reduce(a)]",
     "positions": """

@@ -466,7 +466,7 @@ _REDUCING = {
 }  # fmt: skip
 
 
-def _reduce_by(name: str, value: Any, axis: Any = 0, **options: Any) -> Any:
+def _reduce_by(name: str, value: Any, axis: Any = 0, **options: Any) -> Traced:
     return _reduction(name, value, axis, **options)
 
 
@@ -486,7 +486,7 @@ def _in_math(function: Any, raises: bool, *arguments: Any) -> Any:
     return function(*(as_traced(item, np.float64).reshape(()) for item in arguments)).item()
 
 
-def _to_whole(function: Any, value: Traced) -> Traced:
+def _to_whole(function: Any, value: Traced) -> Any:
     may_raise()
     return as_traced(function(value) if value.dtype.kind == "f" else value, np.int64).item()
 
