@@ -5,7 +5,7 @@ from rlexport.exporter.frontends.rllib.actions import custom_action_connectors
 from rlexport.exporter.frontends.rllib.algorithms import known_name
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.examples import example_network
-from rlexport.exporter.frontends.rllib.module_stack.connectors import applied_connectors, is_built_in
+from rlexport.exporter.frontends.rllib.module_stack.connectors import custom_connectors
 from rlexport.exporter.frontends.rllib.notes import EXAMPLES, code_option
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import EXPLORATIONS, exploration
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import CONNECTORS as POLICY_CONNECTORS
@@ -78,14 +78,13 @@ def refuse_custom_parts(context: Context) -> None:
             if connector.name not in POLICY_CONNECTORS:
                 unsupported("connector", connector.name)
     elif stored.observation_connectors is not None:
-        for connector in applied_connectors(context):
-            if not is_built_in(connector):
-                after = shell_word(short_name(connector.name))
-                needs_code(
-                    "connector",
-                    connector.name,
-                    f"\nOr apply it yourself, and keep the later steps: --after {after}",
-                )
+        for connector in custom_connectors(context):
+            after = shell_word(short_name(connector.name))
+            needs_code(
+                "connector",
+                connector.name,
+                f"\nOr apply it yourself, and keep the later steps: --after {after}",
+            )
         for connector in custom_action_connectors(context):
             needs_code(
                 "connector",

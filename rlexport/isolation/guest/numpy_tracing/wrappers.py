@@ -244,6 +244,10 @@ class _Folding:
                 partial(function, inner), *arguments, owners=[wrapper, *spaces], guard=guard
             )
 
+    def cast(self, wrapper: Any, observation: Any) -> Any:
+        """In Gymnasium 1.4 it calls `dtype.type`, which is no name that can be rebound."""
+        return observation.astype(wrapper.observation_space.dtype)
+
     # Gymnasium's wrappers that remember earlier steps.
 
     def stacked(self, wrapper: Any, observation: Any) -> Any:
@@ -293,6 +297,7 @@ class _Folding:
 
 _ROWS: dict[str, Callable[..., Any]] = {
     "DelayObservation": _Folding.delayed,
+    "DtypeObservation": _Folding.cast,
     "FrameStack": _Folding.stacked,
     "FrameStackObservation": _Folding.stacked,
     "NormalizeReward": lambda _, __, observation: observation,

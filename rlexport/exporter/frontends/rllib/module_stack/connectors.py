@@ -84,6 +84,12 @@ def applied_connectors(context: Context) -> list[Connector]:
     return [item for item in _in_order(context) if not any(item is other for other in skipped)]
 
 
+def custom_connectors(context: Context) -> list[Connector]:
+    """Return the applied connectors that need the user's code. Their order need not be known."""
+    skipped, listed = skipped_connectors(context), context.stored.observation_connectors or []
+    return [item for item in listed if not (is_built_in(item) or any(item is other for other in skipped))]
+
+
 def _changes_observation(connector: Connector) -> bool:
     return _kind(connector) in _STEPS or not is_built_in(connector)
 
