@@ -2,10 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 Code = Literal[
     "bad-argument",
@@ -35,6 +35,7 @@ Code = Literal[
     "unauthorized",
     "unsupported",
 ]
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
 
 
 class Error(Exception):
@@ -51,8 +52,29 @@ class Error(Exception):
 
 def brief(value: object, limit: int = 80) -> str:
     """Quote someone else's value for a message: short, on one line, with no control characters."""
-    text = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    text = ""
+    for piece in _repr_pieces(value, limit):
+        text += piece
+        if len(text) > limit:
+            return text[: limit - 3] + "..."
+    return text
+
+
+def _repr_pieces(value: Any, limit: int) -> Iterator[str]:
+    """Yield a value's `repr` from its start, so that quoting a huge one costs no more than a small one."""
+    if type(value) in _BRACKETS:
+        yield _BRACKETS[type(value)][0]
+        for at, item in enumerate(value):
+            yield ", " if at else ""
+            yield from _repr_pieces(item, limit)
+            if type(value) is dict:
+                yield ": "
+                yield from _repr_pieces(value[item], limit)
+        yield ",)" if type(value) is tuple and len(value) == 1 else _BRACKETS[type(value)][1]
+    elif type(value).__name__ == "ndarray" and value.size > limit:
+        yield f"an array of the shape {value.shape}"
+    else:
+        yield repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

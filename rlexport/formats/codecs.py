@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -16,6 +18,9 @@ from msgpack._cmsgpack import unpackb
 from rlexport.errors import Error, brief
 
 MAX_DEPTH = 64
+# An array is encoded this many numbers at a time, so that other threads get turns between the calls.
+_PIECE_NUMBERS = 2**13
+_MAX_EMPTY_ROWS = 2**16
 _NUMBER_DTYPE = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 
 
@@ -27,12 +32,18 @@ def encode_json(value: Any) -> bytes:
 
 
 def decode_json(data: bytes | str) -> Any:
-    try:
+    with json_errors(data):
         try:
             return _JSON_DECODER.decode(data)
         except (msgspec.DecodeError, ValueError):
             # Slower, but it takes a byte-order mark, UTF-16 and NaN, and says on which line a fault is.
             return json.loads(data)
+
+
+@contextmanager
+def json_errors(data: bytes | str) -> Iterator[None]:
+    try:
+        yield
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -48,10 +59,16 @@ def encode_msgpack(value: Any, *, plain: bool = False) -> bytes:
 
 
 def decode_msgpack(data: bytes) -> Any:
+    with checked_msgpack(data):
+        return unpackb(data, object_hook=map_to_array)
+
+
+@contextmanager
+def checked_msgpack(data: bytes) -> Iterator[None]:
+    """Check the syntax first, because msgpack allocates whatever length a truncated list claims."""
     try:
-        # Checked first, because msgpack allocates whatever length a truncated list claims.
         _MSGPACK_CHECKER.decode(data)
-        return unpackb(data, object_hook=_map_to_array)
+        yield
     except (RecursionError, msgpack.StackError):
         raise _too_deep() from None
     except (msgspec.DecodeError, ValueError, OverflowError) as error:
@@ -81,8 +98,10 @@ def _too_deep() -> Error:
 
 
 def _spelled_out(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _PIECE_NUMBERS:
         return _spelled_out(value.tolist())
+    if isinstance(value, np.ndarray) and value.ndim > 1:
+        return [_spelled_out(row) for row in value]
     if isinstance(value, dict):
         return {key: _spelled_out(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -93,7 +112,16 @@ def _spelled_out(value: Any) -> Any:
 def _array_to_list(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"{type(value).__name__} can't be sent")
+    if isinstance(value, np.ndarray) and value.ndim > 1 and value.size > _PIECE_NUMBERS:
+        return list(value)
     return value.tolist()
+
+
+def _array_to_json(value: Any) -> Any:
+    if not (isinstance(value, np.ndarray) and value.ndim == 1 and value.size > _PIECE_NUMBERS):
+        return _array_to_list(value)
+    pieces = (value[at : at + _PIECE_NUMBERS] for at in range(0, value.size, _PIECE_NUMBERS))
+    return msgspec.Raw(b"[%b]" % b",".join(encode_json(piece)[1:-1] for piece in pieces))
 
 
 def _array_to_map(value: Any) -> Any:
@@ -108,7 +136,7 @@ def _array_to_map(value: Any) -> Any:
     }
 
 
-def _map_to_array(fields: dict[Any, Any]) -> Any:
+def map_to_array(fields: dict[Any, Any]) -> Any:
     """Read msgpack-numpy's map. That library would unpickle an array of objects."""
     if b"nd" not in fields:
         return fields
@@ -120,10 +148,15 @@ def _map_to_array(fields: dict[Any, Any]) -> Any:
         array = np.frombuffer(fields[b"data"], dtype).reshape(fields[b"shape"] if fields[b"nd"] else ())
     except (KeyError, TypeError, ValueError) as error:
         raise Error("bad-request", f"An array's data and shape do not fit: {brief(str(error))}.") from None
+    if not array.size and math.prod(filter(None, array.shape)) > _MAX_EMPTY_ROWS:
+        raise Error(
+            "too-large",
+            f"An empty array has the shape {array.shape}, past the limit of {_MAX_EMPTY_ROWS} rows.",
+        )
     return array if array.ndim else array.item()
 
 
-_JSON_ENCODER = msgspec.json.Encoder(enc_hook=_array_to_list)
+_JSON_ENCODER = msgspec.json.Encoder(enc_hook=_array_to_json)
 _JSON_DECODER = msgspec.json.Decoder()
 _MSGPACK_ENCODER = msgspec.msgpack.Encoder(enc_hook=_array_to_map)
 _PLAIN_MSGPACK_ENCODER = msgspec.msgpack.Encoder(enc_hook=_array_to_list)

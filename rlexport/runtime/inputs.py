@@ -123,7 +123,7 @@ def _whole_range(leaf: Leaf) -> tuple[Any, Any]:
 
 
 def _first(mask: Array) -> str:
-    return f" at {np.argwhere(mask)[0].tolist()}" if mask.ndim else ""
+    return f" at {list(map(int, np.unravel_index(mask.argmax(), mask.shape)))}" if mask.ndim else ""
 
 
 class ObservationReader:
@@ -133,6 +133,8 @@ class ObservationReader:
         self._space = space
         self._nested = isinstance(space, Dict | Tuple)
         self._readers = [_LeafReader(path, leaf) for path, leaf in leaves(space)]
+        # A float in one row of a list would make NumPy round the large integers of the others.
+        self._reads_whole = not (self._nested or (isinstance(space, Box) and "int64" in space.dtype))
 
     def read(self, observation: Any) -> list[Array]:
         if not self._nested:
@@ -150,7 +152,7 @@ class ObservationReader:
             rows = (_count(parts[0]),)
             return [reader.read(part, rows) for reader, part in zip(self._readers, parts, strict=True)]
         count = _count(observations)
-        if count and not self._nested:
+        if count and (self._reads_whole or (not self._nested and isinstance(observations, np.ndarray))):
             try:
                 return [self._readers[0].read(observations, (count,))]
             except Error:
@@ -208,17 +210,14 @@ def _split(space: Space, value: Any, path: KeyPath) -> list[Any]:
             )
         return [part for key, item in space.spaces.items() for part in _split(item, value[key], (*path, key))]
     if isinstance(space, Tuple):
-        items = value.tolist() if isinstance(value, np.ndarray) else value
-        if (
-            not isinstance(items, Sequence)
-            or isinstance(items, str | bytes)
-            or len(items) != len(space.spaces)
-        ):
+        is_array = isinstance(value, np.ndarray) and value.ndim
+        is_sequence = is_array or (isinstance(value, Sequence) and not isinstance(value, str | bytes))
+        if not is_sequence or len(value) != len(space.spaces):
             raise Error(
                 "bad-observation",
                 f"{_field(path)} must be a tuple or list of {len(space.spaces)} items, not {brief(value)}.",
             )
-        return [part for at, item in enumerate(space.spaces) for part in _split(item, items[at], (*path, at))]
+        return [part for at, item in enumerate(space.spaces) for part in _split(item, value[at], (*path, at))]
     return [value]
 
 
