@@ -4,7 +4,7 @@ import signal
 import sys
 import tempfile
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -27,22 +27,23 @@ def serve(
     options: ServerOptions,
 ) -> None:
     from rlexport.server.logs import configure_logs
-    from rlexport.server.workers import run
+    from rlexport.server.workers import leave_if_looking, run
 
     configure_logs(process.log_format, process.log_level)
     # Until it serves. Exiting this way removes the temporary files.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with ExitStack() as stack:
+    with suppress(SystemExit), ExitStack() as stack:
         run(replace(options, paths=tuple(_prepare(path, options.strict, stack) for path in paths)), process)
+    leave_if_looking()
 
 
 def _prepare(source: str, strict: bool, stack: ExitStack) -> Path:
     """Return a folder that the server can read. A checkpoint is converted into a temporary one."""
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
-    from rlexport.server.folders import find_models, is_empty
+    from rlexport.server.folders import holds_models, is_empty
 
     path = stack.enter_context(fetched(source))
-    if find_models(path) or is_empty(path):
+    if holds_models(path) or is_empty(path):
         return path
 
     from rlexport.exporter.convert import ASSUMPTION_WARNING, convert

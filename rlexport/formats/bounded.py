@@ -35,6 +35,7 @@ from rlexport.formats.spaces import Array
 MAX_VALUES = 2**18
 # The bytes that one call of a library gets. It then takes about a millisecond, whatever they are.
 PIECE_BYTES = 2**14
+MAX_BINARY_BYTES = 2**20  # Checking a binary array of this size takes about as long.
 _FEW_NUMBERS = 32  # Up to this many stay a list, as a shape or another field must.
 _MAX_AXES = 32
 
@@ -57,7 +58,7 @@ def is_light(data: bytes | str, binary: bool) -> bool:
     """Return whether a body is short, or has its bulk in a few of msgpack's binary arrays."""
     if len(data) <= PIECE_BYTES:
         return True
-    if not binary or len(data) > 64 * PIECE_BYTES:
+    if not binary or len(data) > MAX_BINARY_BYTES:
         return False
     containers = iter(range(64))
     limits = {"max_array_len": 32, "max_map_len": 32, "max_str_len": PIECE_BYTES, "max_ext_len": 0}

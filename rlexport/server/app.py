@@ -19,12 +19,13 @@ from rlexport.server.http.openapi import openapi_document
 from rlexport.server.kserve import routes as kserve_routes
 from rlexport.server.options import ServerOptions
 from rlexport.server.page import routes as page_routes
+from rlexport.server.reports import Reporter
 from rlexport.server.service import Service
 
 
-def create_app(options: ServerOptions) -> "App":
+def create_app(options: ServerOptions, reporter: Reporter | None = None) -> "App":
     """Load and warm the models. The app's lifespan follows their folders."""
-    return App(Service(options))
+    return App(Service(options, reporter))
 
 
 class App:

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from rlexport.errors import Error
 from rlexport.formats.spaces import Array, Box, Space, leaves, tensor_dtype
 from rlexport.formats.spaces.sampling import sample
-from rlexport.runtime.runner import Runner, StepBatch, StepResult, overflow_error, overflowed_rows
+from rlexport.runtime.runner import Runner, StepBatch, StepResult
 from rlexport.server.health import Health, failed_error
 from rlexport.server.metrics import PolicyMetrics
 
@@ -24,7 +25,7 @@ _Result = StepResult | Exception
 class _Job(NamedTuple):
     batch: StepBatch
     rows: int
-    future: "asyncio.Future[StepResult]"
+    done: Callable[[_Result], None]
 
 
 class Batcher:
@@ -39,7 +40,14 @@ class Batcher:
         self._waiting: deque[_Job] = deque()
         self._rows = 0  # Waiting or running.
 
-    def submit(self, batch: StepBatch) -> "asyncio.Future[StepResult]":
+    @property
+    def largest_batch(self) -> int:
+        """The most rows that are worth joining."""
+        self._latency.measure()
+        return min(self._latency.largest_batch, self._max_queue)
+
+    def submit(self, batch: StepBatch, done: Callable[[_Result], None]) -> None:
+        """Queue a batch. In a later turn of the event loop, `done` gets its result or its exception."""
         rows, loop = len(batch.inputs[0]), asyncio.get_running_loop()
         if not self._rows:
             self._latency.measure()
@@ -48,9 +56,7 @@ class Batcher:
             raise Error("busy", f"The queue of {self._max_queue} observations is full. Try again shortly.")
         self._rows += rows
         self._metrics.queued += rows
-        future: asyncio.Future[StepResult] = loop.create_future()
-        self._waiting.append(_Job(batch, rows, future))
-        return future
+        self._waiting.append(_Job(batch, rows, done))
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         jobs = [self._waiting.popleft()]
@@ -69,18 +75,12 @@ class Batcher:
     def _finish(
         self, loop: asyncio.AbstractEventLoop, jobs: list[_Job], rows: int, results: dict[int, _Result]
     ) -> None:
-        for job in jobs:
-            result = results[id(job)]
-            if job.future.cancelled():
-                continue
-            if isinstance(result, Exception):
-                job.future.set_exception(result)
-            else:
-                job.future.set_result(result)
         self._rows -= rows
         self._metrics.queued -= rows
         if self._waiting:
             loop.call_soon(self._start, loop)
+        for job in jobs:
+            job.done(results[id(job)])
 
     def _run(self, jobs: list[_Job]) -> dict[int, _Result]:
         results: dict[int, _Result] = {}
@@ -99,25 +99,16 @@ class Batcher:
                 columns = zip(*[job.batch.inputs for job in jobs], strict=True)
                 batch = StepBatch([np.concatenate(column) for column in columns], batch.explore, batch.value)
             result = self._runner.run(batch)
-            overflowed = overflowed_rows(result)
         except Exception as error:
             if not isinstance(error, Error) and not self._health.check(self._runner):
                 return [failed_error() for _ in jobs]
             # Run each alone, so that only the one at fault fails.
             return [error] if len(jobs) == 1 else [self._run_alike([job])[0] for job in jobs]
         self._metrics.count_batch(len(batch.inputs[0]), self._bounds.count_outside(batch.inputs))
-        results: list[_Result] = []
-        start = 0
-        for job in jobs:
-            stop = start + job.rows
-            if overflowed and (bad := [row - start for row in overflowed if start <= row < stop]):
-                results.append(
-                    overflow_error(f"row {bad[0]} of the batch") if job.rows > 1 else overflow_error()
-                )
-            else:
-                results.append(result if len(jobs) == 1 else result.select(slice(start, stop)))
-            start = stop
-        return results
+        if len(jobs) == 1:
+            return [result]
+        starts = accumulate((job.rows for job in jobs), initial=0)
+        return [result.select(slice(*rows)) for rows in pairwise(starts)]
 
 
 @cache

@@ -10,18 +10,26 @@ from rlexport.formats.spec import SPEC_FILE
 from rlexport.storage.paths import aside_path
 
 PIN_FILE = "pin"
+_MAX_PIN_BYTES = 2**12
 _VERSION = re.compile(r"v?[0-9]{1,30}(\.[0-9]{1,30})*")
 
 Stamp = tuple[tuple[int, ...], ...]
 
 
-def find_models(path: Path) -> dict[str, Path]:
-    """Return each model's folder, by name. The path is a model, or a folder of them."""
-    if not path.is_dir():
-        return {}
-    if find_versions(path):
-        return {path.name: path}
-    return {child.name: child for child in _children(path) if find_versions(child)}
+def holds_models(path: Path) -> bool:
+    """Return whether a path is a model, or a folder with at least one."""
+    return bool(find_versions(path)) or any(map(find_versions, _children(path)))
+
+
+def model_name(folder: Path) -> str:
+    """Return a folder's name as text that a request can hold. A byte that is not UTF-8 becomes U+FFFD."""
+    return os.fsencode(folder.name).decode(errors="replace")
+
+
+def misplaced(model: Path) -> list[Path]:
+    """Return the folders in a model's that hold artifacts, and are no versions."""
+    others = (path for path in subfolders(model) if not (_VERSION.fullmatch(path.name) and _has_spec(path)))
+    return [path for path in others if find_versions(path)]
 
 
 def find_versions(model: Path) -> dict[str | None, Path]:
@@ -47,7 +55,8 @@ def match_version(wanted: str, labels: list[str]) -> str | None:
 def read_pin(model: Path, labels: list[str]) -> str | None:
     path = model / PIN_FILE
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MAX_PIN_BYTES)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -99,11 +108,17 @@ def _has_spec(folder: Path) -> bool:
     return any(os.path.isfile(place / SPEC_FILE) for place in (folder, aside_path(folder), folder))
 
 
+def subfolders(folder: Path) -> list[Path]:
+    """Return the folders and links in a folder, but for hidden ones. It touches none of them, since one may hang."""
+    with os.scandir(folder) as entries:
+        names = {entry.name for entry in entries if not entry.is_file(follow_symlinks=False)}
+    aside = (name[1:].rpartition(".")[0] for name in names if name.startswith("."))
+    replaced = {name for name in aside if name and aside_path(folder / name).name in names}
+    return [folder / name for name in sorted(names | replaced) if name[0] != "."]
+
+
 def _children(folder: Path) -> list[Path]:
     try:
-        names = os.listdir(folder)
+        return subfolders(folder)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
-    aside = (name[1:].rpartition(".")[0] for name in names if name.startswith("."))
-    replaced = [name for name in aside if name and aside_path(folder / name).name in names]
-    return [folder / name for name in sorted({*names, *replaced}) if name.isprintable() and name[0] != "."]

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,8 +13,15 @@ from rlexport.formats.spaces import Array
 from rlexport.formats.state import State, artifact_of
 from rlexport.runtime.inputs import in_row
 from rlexport.runtime.runner import Runner, States, StepBatch, StepResult
+from rlexport.server.background import computing
 from rlexport.server.model import ServedPolicy
 from rlexport.server.repository import Repository
+
+MAX_NAME = 1024
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME)]
+_Included = Literal["dist_inputs", "value", "logp", "state"]
+# More rows than this take too long on the event loop, however short the body is.
+LIGHT_ROWS = 256
 
 
 class ActRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -27,12 +34,12 @@ class ActRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     observations: Any = UNSET
     states: list[str | None] | None = None
     rewards: Any = None
-    model: str | None = None
-    version: str | int | None = None
-    policy: str | int | None = None
+    model: Name | None = None
+    version: Name | int | None = None
+    policy: Name | int | None = None
     explore: bool | None = False
     seed: int | float | None = None
-    include: tuple[Literal["dist_inputs", "value", "logp", "state"], ...] | None = ()
+    include: Annotated[tuple[_Included, ...], msgspec.Meta(max_length=64)] | None = ()
 
     @property
     def label(self) -> str | None:
@@ -43,42 +50,88 @@ Reply = dict[str, Any]
 T = TypeVar("T")
 
 
-async def find_step(repository: Repository, request: ActRequest) -> tuple[ServedPolicy, State]:
+async def find_step(
+    repository: Repository, request: ActRequest, is_heavy: bool
+) -> tuple[ServedPolicy, State]:
     """Return the policy that answers, and the state that it starts from."""
-    token = request.state
-    if isinstance(token, str):
-        policy = await repository.find(request.model, request.label, request.policy, artifact_of(token))
-        return policy, policy.runner.states.decode(token)
-    policy = await repository.find(request.model, request.label, request.policy)
-    if token is UNSET and policy.runner.stateful:
+    artifact = (
+        await computing(is_heavy, artifact_of, request.state) if isinstance(request.state, str) else None
+    )
+    policy = await repository.find(request.model, request.label, request.policy, artifact)
+    return policy, await computing(is_heavy and artifact is not None, _state_before, policy.runner, request)
+
+
+def find_default_step(repository: Repository, request: ActRequest) -> tuple[ServedPolicy, State] | None:
+    """Return what `find_step` would, if the request is a single step of a model's default version."""
+    if request.observations is not UNSET:
+        return None
+    artifact = artifact_of(request.state) if isinstance(request.state, str) else None
+    policy = repository.find_default(request.model, request.label, request.policy, artifact)
+    if policy is None:
+        return None
+    _check_step(policy.runner, request)
+    return policy, _state_before(policy.runner, request)
+
+
+def _state_before(runner: Runner, request: ActRequest) -> State:
+    if isinstance(request.state, str):
+        return runner.states.decode(request.state)
+    if request.state is UNSET and runner.stateful:
         raise Error(
             "bad-state",
             'This policy remembers earlier steps, so it needs `state`. Send "state": null to start an episode, '
             "and from then on the state of the previous reply.",
         )
-    return policy, policy.runner.initial_state
+    return runner.initial_state
 
 
-async def take_step(policy: ServedPolicy, state: State, request: ActRequest) -> tuple[Reply, StepResult]:
+def _check_step(runner: Runner, request: ActRequest) -> None:
     if request.observation is UNSET:
         raise Error("bad-argument", "The body needs `observation`, or `observations` for a batch.")
     if request.states is not None or request.rewards is not None:
         raise Error(
             "bad-argument", "`states` and `rewards` go with `observations`. Use `state` and `reward`."
         )
-    runner, explore, include = policy.runner, bool(request.explore), request.include or ()
-    seed: Any = request.seed
-    if explore or seed is not None:
-        runner.check_exploration(explore, seed)
+    if request.explore or request.seed is not None:
+        runner.check_exploration(bool(request.explore), request.seed)
+
+
+async def take_step(
+    policy: ServedPolicy, state: State, request: ActRequest, is_heavy: bool
+) -> tuple[Reply, StepResult]:
+    _check_step(policy.runner, request)
+    options = request.reward, bool(request.explore), request.seed, "value" in (request.include or ())
     result = await policy.run(
-        runner.prepare_one(request.observation, state, request.reward, explore, seed, "value" in include)
+        await computing(is_heavy, policy.runner.prepare_one, request.observation, state, *options)
     )
-    reply = {"action": runner.action(result, 0), "version": policy.version}
-    for name in include:
+    return step_reply(policy, request, result, 0), result
+
+
+def prepare_steps(runner: Runner, requests: list[ActRequest], states: list[State]) -> StepBatch:
+    """Check several callers' single steps as one batch. They agree on `explore` and on including the value."""
+    first = requests[0]
+    explore, value = bool(first.explore), "value" in (first.include or ())
+    seeds: list[Any] = [request.seed for request in requests]
+    if len(requests) == 1:
+        return runner.prepare_one(first.observation, states[0], first.reward, explore, seeds[0], value)
+    return runner.prepare(
+        [request.observation for request in requests],
+        States.stack(states) if any(state.step for state in states) else None,
+        [request.reward for request in requests],
+        explore=explore,
+        seed=seeds,
+        rows=[0] * len(requests),  # Each gets the noise that it would get alone.
+        value=value,
+    )
+
+
+def step_reply(policy: ServedPolicy, request: ActRequest, result: StepResult, row: int) -> Reply:
+    reply = {"action": policy.runner.action(result, row), "version": policy.version}
+    for name in request.include or ():
         if name != "state":
             column = getattr(result, name)
-            reply[name] = None if column is None else column[0]
-    return reply, result
+            reply[name] = None if column is None else column[row]
+    return reply
 
 
 class Part(NamedTuple):
@@ -93,6 +146,7 @@ async def step_by_version(
     artifacts: Sequence[str | None],
     find: Callable[[str | None], Awaitable[ServedPolicy]],
     prepare: Callable[[Runner, list[int]], StepBatch],
+    is_heavy: bool,
 ) -> tuple[list[Part], Array]:
     """Step each row on the artifact that its episode began on, or on the requested version if it has none.
 
@@ -105,14 +159,18 @@ async def step_by_version(
     parts = []
     for artifact, rows in groups.items():
         policy = await find(artifact)
-        parts.append(Part(policy, rows, await policy.run(prepare(policy.runner, rows))))
+        parts.append(
+            Part(policy, rows, await policy.run(await computing(is_heavy, prepare, policy.runner, rows)))
+        )
     return parts, np.argsort([row for part in parts for row in part.rows])
 
 
 _REPLY_KEYS = {"dist_inputs": "dist_inputs", "value": "values", "logp": "logps"}
 
 
-async def act_in_batch(repository: Repository, request: ActRequest) -> tuple[ServedPolicy, Reply]:
+async def act_in_batch(
+    repository: Repository, request: ActRequest, is_heavy: bool
+) -> tuple[ServedPolicy, Reply]:
     if request.observation is not UNSET or request.state is not UNSET or request.reward is not None:
         raise Error(
             "bad-argument", "`observations` goes with `states` and `rewards`, not with their singular forms."
@@ -120,7 +178,7 @@ async def act_in_batch(repository: Repository, request: ActRequest) -> tuple[Ser
     if not isinstance(request.observations, list | np.ndarray):
         raise Error("bad-observation", f"`observations` must be a list, not {brief(request.observations)}.")
     count = len(request.observations)
-    check_batch_size(count, repository.max_batch)
+    check_batch_size(count, repository.options.max_batch)
     for name, column in (("states", request.states), ("rewards", request.rewards)):
         if column is not None and (not isinstance(column, list | np.ndarray) or len(column) != count):
             raise Error("bad-argument", f"`{name}` must be a list of {count}, one for each observation.")
@@ -132,11 +190,20 @@ async def act_in_batch(repository: Repository, request: ActRequest) -> tuple[Ser
         keys = ["actions", *_included(request).values()] + ([] if request.states is None else ["states"])
         return policy, {**{key: [] for key in keys}, "version": policy.version}
 
-    tokens, before = request.states or [None] * count, dict[int, State]()
-    artifacts = [
-        None if token is None else _in_row(row, artifact_of, token) for row, token in enumerate(tokens)
-    ]
-    parts, order = await step_by_version(artifacts, find, partial(_prepare_rows, request, before))
+    is_heavy, before = is_heavy or count > LIGHT_ROWS, dict[int, State]()
+    artifacts = await computing(is_heavy, _artifacts, request.states or [None] * count)
+    prepare = partial(_prepare_rows, request, repository.options.max_body, before)
+    parts, order = await step_by_version(artifacts, find, prepare, is_heavy)
+    return await computing(is_heavy, _batch_reply, request, before, parts, order)
+
+
+def _artifacts(tokens: list[str | None]) -> list[str | None]:
+    return [None if token is None else _in_row(row, artifact_of, token) for row, token in enumerate(tokens)]
+
+
+def _batch_reply(
+    request: ActRequest, before: dict[int, State], parts: list[Part], order: Array
+) -> tuple[ServedPolicy, Reply]:
     replies = [_part_reply(part, request, before) for part in parts]
     policy, reply = parts[0].policy, replies[0]
     if len(parts) > 1:
@@ -159,10 +226,11 @@ def _check_batch_options(runner: Runner, request: ActRequest) -> None:
 
 
 def _prepare_rows(
-    request: ActRequest, before: dict[int, State], runner: Runner, rows: list[int]
+    request: ActRequest, max_body: int, before: dict[int, State], runner: Runner, rows: list[int]
 ) -> StepBatch:
     """Check these rows of a request. Each one's state goes into `before`."""
     _check_batch_options(runner, request)
+    check_state_size(runner, len(rows), max_body)
     seed: Any = request.seed
     explore, value = bool(request.explore), "value" in _included(request)
     if not request.states:
@@ -209,4 +277,13 @@ def check_batch_size(rows: int, limit: int) -> None:
     if rows > limit:
         raise Error(
             "too-large", f"The batch has {rows} observations, and the limit is {limit}. Send it in parts."
+        )
+
+
+def check_state_size(runner: Runner, rows: int, limit: int) -> None:
+    """Refuse a batch whose states no request could bring back. A short body that starts episodes asks for them."""
+    size = rows * sum(array.nbytes for array in runner.initial_state.arrays)
+    if rows > 1 and size > limit:
+        raise Error(
+            "too-large", f"The batch's states take {size} bytes, and the limit is {limit}. Send it in parts."
         )

@@ -1,20 +1,14 @@
-"""Prometheus metrics. Requests only add to plain numbers; workers pool theirs through files."""
+"""Prometheus metrics. Requests only add to plain numbers, which a scrape turns into samples."""
 
-import os
-import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from pathlib import Path
 
-import msgspec
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
-POOL_SECONDS = 0.5
-# A worker that has pooled nothing for this long is dead: its counts stand, and its gauges don't.
-_STALE_SECONDS = 5
+from rlexport.server.reports import Series
+
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _FAMILIES = {
@@ -59,9 +53,7 @@ class PolicyMetrics:
 
 
 class Metrics:
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
-        self._file = f"{os.getpid()}-{time.time_ns()}"
+    def __init__(self) -> None:
         self._requests: dict[tuple[str, str, int], _Histogram] = {}
         self._policies: dict[tuple[str, str], PolicyMetrics] = {}
         self.reloads: Counter[tuple[str, str]] = Counter()
@@ -75,32 +67,16 @@ class Metrics:
         The labels must come from the server's own short lists, never from a request.
         """
         key = route, model, status
-        if key not in self._requests:
-            self._requests[key] = _Histogram(_SECONDS)
-        self._requests[key].observe(seconds)
+        histogram = self._requests.get(key) or self._requests.setdefault(key, _Histogram(_SECONDS))
+        histogram.observe(seconds)
 
-    def pool(self, versions: dict[str, str]) -> None:
-        """Show this worker's numbers to the others."""
-        if self._folder:
-            # On Windows, while another worker reads it. The next turn makes up for it.
-            with suppress(OSError):
-                draft = self._folder / f"{self._file}.draft"
-                draft.write_bytes(msgspec.msgpack.encode(list(self._samples(versions))))
-                draft.replace(draft.with_suffix(".metrics"))
+    def counts(self, versions: dict[str, str]) -> dict[Series, float]:
+        return _by_series(self._counts(versions))
 
-    def render(self, versions: dict[str, str]) -> bytes:
-        # Pooled first, so that no other worker's later answer has smaller counts than this one.
-        self.pool(versions)
-        totals: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
-        for family, suffix, labels, value in [*self._samples(versions), *self._others()]:
-            key = family, suffix, tuple(labels.items())
-            totals[key] = totals.get(key, 0) + value
-        families = {name: Metric(f"rlexport_{name}", text, kind) for name, (kind, text) in _FAMILIES.items()}
-        for (family, suffix, pairs), value in totals.items():
-            families[family].add_sample(f"rlexport_{family}{suffix}", dict(pairs), value)
-        return generate_latest(_Collected(list(families.values())))
+    def gauges(self, versions: dict[str, str]) -> dict[Series, float]:
+        return _by_series(self._gauges(versions))
 
-    def _samples(self, versions: dict[str, str]) -> Iterator[Sample]:
+    def _counts(self, versions: dict[str, str]) -> Iterator[Sample]:
         for (route, model, status), latency in list(self._requests.items()):
             labels = {"route": route, "model": model}
             samples = list(latency.samples("request_seconds", labels))
@@ -110,19 +86,30 @@ class Metrics:
             labels = {"model": model, "policy": policy}
             yield from counts.batches.samples("batch_size", labels)
             yield "observations_out_of_bounds", "_total", labels, counts.outside
-            yield "queue_depth", "", labels, counts.queued
         for model in {*versions, *(model for model, _ in list(self.reloads))}:
             for outcome in ("loaded", "failed"):
                 yield "reloads", "_total", {"model": model, "outcome": outcome}, self.reloads[model, outcome]
+
+    def _gauges(self, versions: dict[str, str]) -> Iterator[Sample]:
+        for (model, policy), counts in list(self._policies.items()):
+            yield "queue_depth", "", {"model": model, "policy": policy}, counts.queued
         for model, version in versions.items():
             yield "model_workers", "", {"model": model, "version": version}, 1
 
-    def _others(self) -> Iterator[Sample]:
-        for path in self._folder.glob("*.metrics") if self._folder else ():
-            if path.stem != self._file:
-                alive = time.time() - path.stat().st_mtime < _STALE_SECONDS
-                samples = msgspec.msgpack.decode(path.read_bytes(), type=list[Sample])
-                yield from (item for item in samples if alive or _FAMILIES[item[0]][0] != "gauge")
+
+def _by_series(samples: Iterable[Sample]) -> dict[Series, float]:
+    totals: dict[Series, float] = {}
+    for family, suffix, labels, value in samples:
+        series = family, suffix, tuple(labels.items())
+        totals[series] = totals.get(series, 0) + value
+    return totals
+
+
+def render(totals: dict[Series, float]) -> bytes:
+    families = {name: Metric(f"rlexport_{name}", text, kind) for name, (kind, text) in _FAMILIES.items()}
+    for (family, suffix, pairs), value in totals.items():
+        families[family].add_sample(f"rlexport_{family}{suffix}", dict(pairs), value)
+    return generate_latest(_Collected(list(families.values())))
 
 
 class _Collected(CollectorRegistry):

@@ -12,7 +12,7 @@ from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle, read_bundle, read_spec
 from rlexport.formats.spaces import leaves
 from rlexport.formats.spec import Spec
-from rlexport.runtime.runner import Runner, StepBatch, StepResult
+from rlexport.runtime.runner import Runner, StepBatch, StepResult, overflow_error, overflowed_rows
 from rlexport.server import folders
 from rlexport.server.batching import Batcher
 from rlexport.server.health import Health
@@ -35,10 +35,17 @@ class ServedPolicy:
     ) -> None:
         self.model, self.version, self.runner = model, version, runner
         counts = metrics.for_policy(model, runner.bundle.policy_id)
-        self._batcher = Batcher(runner, options.max_queue, counts, health)
+        self.batcher = Batcher(runner, options.max_queue, counts, health)
 
-    def run(self, batch: StepBatch) -> "asyncio.Future[StepResult]":
-        return self._batcher.submit(batch)
+    async def run(self, batch: StepBatch) -> StepResult:
+        future: asyncio.Future[StepResult | Exception] = asyncio.get_running_loop().create_future()
+        self.batcher.submit(batch, lambda result: None if future.cancelled() else future.set_result(result))
+        result = await future
+        if isinstance(result, Exception):
+            raise result
+        if rows := overflowed_rows(result):
+            raise overflow_error(f"row {rows[0]} of the batch") if batch.size > 1 else overflow_error()
+        return result
 
 
 class ServedVersion:
@@ -120,6 +127,7 @@ class Model:
         self._recent: list[ServedVersion] = []  # The default, then those before it.
         self._requested: list[ServedVersion] = []
         self._failures: dict[Path, _Failure] = {}
+        self._load_began = -math.inf
 
     @property
     def default(self) -> ServedVersion:
@@ -133,9 +141,8 @@ class Model:
     def labels(self) -> list[str]:
         return list(dict.fromkeys(item.label for item in self._every()))
 
-    def refresh(self) -> None:
-        """Follow the folder. If this raises, the default is as it was."""
-        versions = folders.find_versions(self.folder)
+    def refresh(self, versions: dict[str | None, Path]) -> None:
+        """Follow the versions that are on disk. If this raises, the default is as it was."""
         self._failures = {path: item for path, item in self._failures.items() if path in versions.values()}
         known = {item.folder: item for item in self.stored}
         found = {name: self._identify(name, path, known.get(path)) for name, path in versions.items()}
@@ -156,6 +163,19 @@ class Model:
             failure = self._failures.get(versions[pin]) if pin else next(iter(self._failures.values()), None)
             raise failure.error if failure else Error("not-found", f"{self.folder} holds no artifact.")
         self.pinned = pin is not None
+
+    def fall_back_to(self, label: str | None) -> None:
+        """Make this version the default, if it loads. A new worker takes its siblings' where the pin is wrong."""
+        for item in self.stored:
+            if item.label == label and (version := self._load(item)):
+                self._make_default(version)
+
+    def has_failed(self, label: str) -> bool:
+        return self.folder / label in self._failures
+
+    def has_loaded_within(self, seconds: float) -> bool:
+        """Return whether a version began to load in the last seconds."""
+        return time.monotonic() - self._load_began <= seconds
 
     def load_earlier(self) -> None:
         """Load the versions before the default, for a new process, which may be sent the episodes that others began."""
@@ -224,7 +244,7 @@ class Model:
     def _load(self, item: Stored) -> ServedVersion | None:
         if (version := self._in_memory(item)) or self._failed_before(item.folder):
             return version
-        before = folders.files_stamp(item.folder)
+        before, self._load_began = folders.files_stamp(item.folder), time.monotonic()
         try:
             spec = read_spec(item.folder)
             if spec.checksum != item.checksum:

@@ -38,7 +38,6 @@ class ServerOptions(Options):
     access_log: bool = option(False, "Log every request.", has_variable=True)
     checks_host: bool = False  # Whether to refuse other hosts' names even without `allow_host`.
     cores: int | None = None  # This process's share, where several workers divide them.
-    metrics_folder: Path | None = None  # Where several workers pool their metrics.
 
     def __post_init__(self) -> None:
         super().__post_init__()

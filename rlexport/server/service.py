@@ -3,37 +3,38 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from time import perf_counter
 
 from starlette.types import Scope
 
+from rlexport.errors import Error
 from rlexport.server.health import Health
-from rlexport.server.metrics import POOL_SECONDS, Metrics
+from rlexport.server.metrics import Metrics, render
 from rlexport.server.options import ServerOptions
+from rlexport.server.reports import Report, Reporter
 from rlexport.server.repository import Repository
 
 # The key in a request's ASGI scope under which a route names the model that answered.
 MODEL_KEY = "rlexport.model"
+_REPORT_SECONDS = 0.5
 
 _access_log = logging.getLogger("rlexport.access")
 
 
 class Service:
-    def __init__(self, options: ServerOptions) -> None:
-        self.options = options
-        self.metrics = Metrics(options.metrics_folder)
+    def __init__(self, options: ServerOptions, reporter: Reporter | None = None) -> None:
+        self.options, self._reporter = options, reporter
+        self.metrics = Metrics()
         self.health = Health()
-        self.repository = Repository(options, self.metrics, self.health)
+        self.repository = Repository(
+            options, self.metrics, self.health, reporter.before if reporter else None
+        )
         self.draining = False
 
     @property
     def ready(self) -> bool:
         return bool(self.repository.models) and not self.draining
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return {name: model.default.label for name, model in self.repository.models.items()}
 
     def record(self, scope: Scope, route: str, status: int, start: float) -> None:
         seconds, model = perf_counter() - start, scope.get(MODEL_KEY, "")
@@ -49,20 +50,34 @@ class Service:
             }
             _access_log.info("%(client)s %(method)s %(path)s %(status)d %(ms).2f ms %(model)s", fields)
 
+    def render_metrics(self) -> bytes:
+        """Return the sums over all workers. It waits for the supervisor, so call it on a thread."""
+        if self._reporter:
+            return render(self._reporter.send(self._report, wants_totals=True))
+        report = self._report()
+        return render(report.counts | report.gauges)
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         tasks = []
         if self.options.poll:
-            tasks.append(asyncio.create_task(self.repository.follow()))
-        if self.options.metrics_folder:
-            tasks.append(asyncio.create_task(self._pool_metrics()))
+            tasks.append(asyncio.create_task(self.repository.follower.follow()))
+        if self._reporter:
+            tasks.append(asyncio.create_task(self._keep_reporting(self._reporter)))
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _pool_metrics(self) -> None:
-        while True:
-            self.metrics.pool(self.versions)
-            await asyncio.sleep(POOL_SECONDS)
+    def _report(self) -> Report:
+        versions = {name: model.default.label for name, model in self.repository.models.items()}
+        return Report(
+            self.metrics.counts(versions), self.metrics.gauges(versions), self.repository.follower.serving()
+        )
+
+    async def _keep_reporting(self, reporter: Reporter) -> None:
+        with suppress(Error):
+            while True:
+                await asyncio.to_thread(reporter.send, self._report, False)
+                await asyncio.sleep(_REPORT_SECONDS)

@@ -6,24 +6,25 @@ import multiprocessing
 import os
 import signal
 import socket
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from rlexport.errors import Error, brief
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.selection import gpus_to_try
+from rlexport.server.background import is_looking
 from rlexport.server.logs import configure_logs
 from rlexport.server.options import ProcessOptions, ServerOptions
+from rlexport.server.reports import Collector, Reporter, Serving
 
 log = logging.getLogger("rlexport")
 
-_RESTART_PAUSE = 1.0
+# Seconds before a worker is replaced. They double while new ones can't start.
+_RESTART_PAUSE, _LONGEST_PAUSE = 1.0, 16.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -53,16 +54,23 @@ def run(options: ServerOptions, process: ProcessOptions) -> None:
             log.warning("Anyone who can reach %s can use this server. Set RLEXPORT_API_KEY.", process.host)
         process = replace(process, port=listener.getsockname()[1])
         if process.workers > 1 or on_gpu:
-            _supervise(options, process, listener)
-        elif _serve_here(options, process, listener):
+            _Supervisor(options, process, listener).run()
+        elif serving := _serve_here(options, process, listener):
             log.error("The worker has stopped. Starting another.")
             with _bind(process) as reopened:
-                _supervise(options, process, reopened)
+                _Supervisor(options, process, reopened, serving).run()
     log.info("Stopped")
 
 
-def _serve_here(options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> bool:
-    """Run one worker in this process, which closes the listener. Return whether another must take its place."""
+def leave_if_looking() -> None:
+    """End the process now if a thread is at a folder. Python's clean-up aborts one that is in an engine's code."""
+    if is_looking():
+        logging.shutdown()
+        os._exit(0)
+
+
+def _serve_here(options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> Serving | None:
+    """Run one worker in this process, which closes the listener. Return what it served, if it must be replaced."""
     from rlexport.server.app import create_app
     from rlexport.server.http.server import Worker
 
@@ -71,15 +79,11 @@ def _serve_here(options: ServerOptions, process: ProcessOptions, listener: socke
     handlers = {number: signal.signal(number, worker.handle_exit) for number in _SIGNALS}
     _open(listener)
     worker.serve_on(listener)
-    if worker.wants_replacing:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    return worker.wants_replacing
-
-
-def _supervise(options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> None:
-    with tempfile.TemporaryDirectory(prefix="rlexport-metrics-") as folder:
-        _Supervisor(replace(options, metrics_folder=Path(folder)), process, listener).run()
+    if not worker.wants_replacing:
+        return None
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return app.service.repository.follower.serving()
 
 
 def _bind(process: ProcessOptions) -> socket.socket:
@@ -116,8 +120,15 @@ class _Supervisor:
     uvicorn's own would open the port with the first worker, and restart for ever one that can't load.
     """
 
-    def __init__(self, options: ServerOptions, process: ProcessOptions, listener: socket.socket) -> None:
+    def __init__(
+        self,
+        options: ServerOptions,
+        process: ProcessOptions,
+        listener: socket.socket,
+        serving: Serving | None = None,
+    ) -> None:
         self._options, self._process, self._listener = options, process, listener
+        self._collector = Collector(serving)
         self._context = multiprocessing.get_context("spawn")
         self._pipes: dict[Any, Any] = {}  # By process.
         # By process. A replacement takes the same one, and so the same GPU.
@@ -144,27 +155,40 @@ class _Supervisor:
                 worker.join()
 
     def _keep_alive(self) -> None:
+        pause = _RESTART_PAUSE
         while not self._stopping:
             wait([worker.sentinel for worker in self._pipes], timeout=0.1)
             for dead in [worker for worker in self._pipes if not worker.is_alive()]:
-                time.sleep(_RESTART_PAUSE)
+                until = time.monotonic() + pause
+                while time.monotonic() < until and not self._stopping:
+                    time.sleep(0.1)
                 if self._stopping:
                     return
                 self._pipes.pop(dead).close()
                 log.error("Worker %d ended with status %d. Starting another.", dead.pid, dead.exitcode)
                 worker = self._spawn(self._indices.pop(dead))
-                if error := self._await_load(worker):
+                while not (self._stopping or self._pipes[worker].poll(0.1)):
+                    pass
+                if self._stopping:
+                    worker.kill()  # It has answered nothing, and may take long to load.
+                elif error := self._await_load(worker):
                     log.error("The new worker can't start (%s): %s", error.code, error)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
                 else:
+                    pause = _RESTART_PAUSE
                     with suppress(OSError):
-                        self._pipes[worker].send(signal.SIGINT if self._stopping else "serve")
+                        self._pipes[worker].send("serve")
 
     def _spawn(self, index: int) -> Any:
         options = replace(self._options, engine=replace(self._options.engine, worker=index))
         ours, theirs = self._context.Pipe()
-        worker = self._context.Process(target=_work, args=(options, self._process, self._listener, theirs))
+        reports, reporting = self._context.Pipe()
+        arguments = options, self._process, self._listener, theirs, reporting, self._collector.serving
+        worker = self._context.Process(target=_work, args=arguments)
         worker.start()
         theirs.close()
+        reporting.close()
+        self._collector.listen(reports)
         self._pipes[worker], self._indices[worker] = ours, index
         return worker
 
@@ -182,7 +206,14 @@ class _Supervisor:
                 pipe.send(number)
 
 
-def _work(options: ServerOptions, process: ProcessOptions, listener: socket.socket, pipe: Any) -> None:
+def _work(
+    options: ServerOptions,
+    process: ProcessOptions,
+    listener: socket.socket,
+    pipe: Any,
+    reporting: Any,
+    before: Serving | None,
+) -> None:
     """Run one worker. Signals come through the pipe, which also shows when the supervisor has died."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     from rlexport.server.app import create_app
@@ -190,7 +221,7 @@ def _work(options: ServerOptions, process: ProcessOptions, listener: socket.sock
 
     configure_logs(process.log_format, process.log_level)
     try:
-        app = create_app(options)
+        app = create_app(options, Reporter(reporting, before))
         worker = Worker(app, app.service, process, pipe)
     except Error as error:
         pipe.send(Error(error.code, error.message))
@@ -201,3 +232,4 @@ def _work(options: ServerOptions, process: ProcessOptions, listener: socket.sock
             worker.serve_on(listener)
     if worker.wants_replacing:
         os._exit(1)  # A framework's clean-up may hang or abort on a failed device.
+    leave_if_looking()

@@ -32,7 +32,7 @@ def intercept(app, model, wrapper):
     """Put `wrapper(run, graph, inputs)` around the model's engine."""
     policy = app.service.repository.models[model].default.policy(None)
     engine, real = policy.runner.engine, policy.runner.engine.run
-    policy._batcher._latency.measure()
+    policy.batcher._latency.measure()
     engine.run = lambda graph, inputs: wrapper(real, graph, inputs)
     return policy
 
@@ -56,7 +56,7 @@ def test_neighbours_share_a_batch_and_change_nothing(cartpole):
         alone = local.decide(body["obs"], explore=body["explore"], seed=body["seed"])
         for field, found in reply.json().items():
             assert field == "version" or found == pytest.approx(getattr(alone, field), abs=1e-4)
-    text = app.service.metrics.render({}).decode()
+    text = app.service.render_metrics().decode()
     assert (metric(text, "batch_size_sum"), metric(text, "batch_size_count")) == (48, 4)
 
 
@@ -88,7 +88,7 @@ def test_a_slow_model_fills_only_its_own_queue(cartpole, other_cartpole):
     app = create_app(ServerOptions((cartpole.path, other_cartpole.path), max_queue=3))
     release = threading.Event()
     policy = intercept(app, "cartpole", lambda run, *call: release.wait(30) and run(*call))
-    policy._batcher._latency.largest_inline_batch = 0
+    policy.batcher._latency.largest_inline_batch = 0
     slow = {"model": "cartpole", "obs": POLE}
 
     async def scenario(client):

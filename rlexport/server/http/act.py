@@ -1,8 +1,10 @@
 """POST /act and the WebSocket at /ws: decoding their bodies and encoding their replies.
 
-Both are plain ASGI, since FastAPI's routing and validation take longer than a small network does.
+Both are plain ASGI, since FastAPI's routing and validation take longer than a small network does. Under
+`rlexport serve`, the usual request takes `fast_path.py` instead.
 """
 
+import asyncio
 from time import perf_counter
 from typing import Any
 
@@ -11,11 +13,13 @@ from msgspec import UNSET
 from starlette.types import Receive, Scope, Send
 
 from rlexport.errors import Error, brief, listing
-from rlexport.formats.codecs import check_nesting, decode_json, decode_msgpack, encode_json, encode_msgpack
+from rlexport.formats.bounded import PIECE_BYTES, decode_bounded_json, decode_bounded_msgpack, is_light
+from rlexport.formats.codecs import check_nesting, encode_json, encode_msgpack
 from rlexport.formats.state import State
+from rlexport.server.background import computing, decoding
 from rlexport.server.folders import match_version
 from rlexport.server.http.messages import as_error, error_body, read_body, status_of
-from rlexport.server.inference import ActRequest, Reply, act_in_batch, find_step, take_step
+from rlexport.server.inference import LIGHT_ROWS, ActRequest, Reply, act_in_batch, find_step, take_step
 from rlexport.server.model import ServedPolicy
 from rlexport.server.service import MODEL_KEY, Service
 
@@ -28,7 +32,9 @@ _DECODER = msgspec.json.Decoder(ActRequest)
 
 def read_request(body: bytes | str, binary: bool) -> ActRequest:
     if binary and isinstance(body, bytes):
-        request = _convert(decode_msgpack(body))
+        request = _convert(decode_bounded_msgpack(body))
+    elif len(body) > PIECE_BYTES:
+        request = _convert(_decode_leniently(body))
     else:
         try:
             request = _DECODER.decode(body)
@@ -50,7 +56,7 @@ def read_request(body: bytes | str, binary: bool) -> ActRequest:
 def _decode_leniently(body: bytes | str) -> Any:
     if isinstance(body, bytes) and b"\x81" <= body[:1] <= b"\x8f":
         raise Error("bad-request", "The body looks like msgpack. Send `Content-Type: application/msgpack`.")
-    return decode_json(body)
+    return decode_bounded_json(body)
 
 
 def _convert(content: Any) -> ActRequest:
@@ -75,27 +81,44 @@ def _convert(content: Any) -> ActRequest:
         raise Error("bad-state" if about_state else "bad-argument", f"{problem}.") from None
 
 
-_JSON = (b"content-type", b"application/json")
-_MSGPACK = (b"content-type", b"application/msgpack")
+CONTENT_TYPES = {False: b"application/json", True: b"application/msgpack"}  # By whether the body is binary.
+
+
+def is_binary(headers: dict[bytes, bytes]) -> bool:
+    """Return whether a body is msgpack. Anything else is read as JSON, since `curl -d` calls it a form."""
+    return b"msgpack" in headers.get(b"content-type", b"").lower()
+
+
+def encode_reply(reply: Reply, binary: bool) -> bytes:
+    return encode_msgpack(reply, plain=True) if binary else encode_json(reply)
+
+
+async def _encode(reply: Reply, binary: bool) -> bytes:
+    is_heavy = (
+        len(reply.get("actions", ())) > LIGHT_ROWS
+        or getattr(reply.get("dist_inputs"), "size", 0) > PIECE_BYTES
+    )
+    return await computing(is_heavy, encode_reply, reply, binary)
 
 
 async def answer_act(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-    # Anything else is read as JSON, since `curl -d` calls it a form.
-    binary = b"msgpack" in dict(scope["headers"]).get(b"content-type", b"").lower()
-    request = read_request(await read_body(scope, receive, service.options.max_body), binary)
+    binary = is_binary(dict(scope["headers"]))
+    body = await read_body(scope, receive, service.options.max_body)
+    is_heavy = bool(body.encoding) or not is_light(body.data, binary)
+    request = await decoding(is_heavy, lambda: read_request(body.unpacked(), binary))
     if request.observations is UNSET:
-        policy, state = await find_step(service.repository, request)
+        policy, state = await find_step(service.repository, request, is_heavy)
         scope[MODEL_KEY] = policy.model
-        reply, result = await take_step(policy, state, request)
+        reply, result = await take_step(policy, state, request, is_heavy)
         if request.state is not UNSET:
             reply["state"] = policy.runner.states.encode(result.next_state(state))
     else:
-        policy, reply = await act_in_batch(service.repository, request)
+        policy, reply = await act_in_batch(service.repository, request, is_heavy)
         scope[MODEL_KEY] = policy.model
-    body = encode_msgpack(reply, plain=True) if binary else encode_json(reply)
-    headers = [_MSGPACK if binary else _JSON, (b"content-length", b"%d" % len(body))]
+    content = await _encode(reply, binary)
+    headers = [(b"content-type", CONTENT_TYPES[binary]), (b"content-length", b"%d" % len(content))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    await send({"type": "http.response.body", "body": content})
 
 
 async def answer_socket(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
@@ -104,19 +127,21 @@ async def answer_socket(service: Service, scope: Scope, receive: Receive, send: 
     conversation = _Conversation(service, scope)
     while (message := await receive())["type"] == "websocket.receive":
         start, status, binary = perf_counter(), 200, message.get("bytes") is not None
+        body = message["bytes" if binary else "text"]
+        is_heavy = not is_light(body, binary)
         try:
-            reply = await conversation.answer(read_request(message["bytes" if binary else "text"], binary))
+            reply = await conversation.answer(await decoding(is_heavy, read_request, body, binary), is_heavy)
         except Exception as failure:
             error = as_error(failure)
             reply, status = error_body(error), status_of(error)
-        frame = (
-            {"bytes": encode_msgpack(reply, plain=True)} if binary else {"text": encode_json(reply).decode()}
-        )
+        content = await _encode(reply, binary)
+        frame = {"bytes": content} if binary else {"text": content.decode()}
         service.record(scope, "/ws", status, start)
         try:
             await send({"type": "websocket.send", **frame})
         except (OSError, RuntimeError):  # The client has left, or the server is closing.
             return
+        await asyncio.sleep(0)  # A refusal waits for nothing, so a flood of them would keep the event loop.
 
 
 class _Conversation:
@@ -125,9 +150,9 @@ class _Conversation:
         # Holding the policy keeps its artifact loaded, whatever happens on disk.
         self._episode: tuple[ServedPolicy, State] | None = None
 
-    async def answer(self, request: ActRequest) -> Reply:
+    async def answer(self, request: ActRequest, is_heavy: bool) -> Reply:
         if request.observations is not UNSET:
-            policy, reply = await act_in_batch(self._service.repository, request)
+            policy, reply = await act_in_batch(self._service.repository, request, is_heavy)
             self._scope[MODEL_KEY] = policy.model
             return reply
         if request.observation is UNSET and request.state is UNSET and request.include == ("state",):
@@ -136,9 +161,9 @@ class _Conversation:
             policy, state = self._episode
             _require_same(policy, request)
         else:
-            policy, state = await find_step(self._service.repository, request)
+            policy, state = await find_step(self._service.repository, request, is_heavy)
         self._scope[MODEL_KEY] = policy.model
-        reply, result = await take_step(policy, state, request)
+        reply, result = await take_step(policy, state, request, is_heavy)
         if self._episode or request.state is not UNSET:
             self._episode = policy, result.next_state(state)
         if "state" in (request.include or ()):

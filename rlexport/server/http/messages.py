@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope
@@ -12,7 +12,21 @@ from rlexport.errors import Error, brief
 from rlexport.formats.codecs import encode_json
 
 
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+class Body(NamedTuple):
+    """A request's body as it was sent."""
+
+    data: bytes
+    encoding: bytes  # Empty unless it is compressed.
+    limit: int
+
+    def unpacked(self) -> bytes:
+        data = _decompress(self.data, self.encoding, self.limit) if self.encoding else self.data
+        if len(data) > self.limit:
+            raise _too_large(self.limit)
+        return data
+
+
+async def read_body(scope: Scope, receive: Receive, limit: int) -> Body:
     encoding, upgrade = b"identity", False
     for name, value in scope["headers"]:
         if name == b"content-length" and value.isdigit() and int(value) > limit:
@@ -33,11 +47,9 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
         raise Error("bad-request", "The client left before it had sent the whole body.")
     if upgrade and not body:  # The HTTP parser drops it.
         raise Error("bad-request", "A request that offers an upgrade to HTTP/2 loses its body. Use HTTP/1.1.")
-    if encoding != b"identity" and len(body) <= limit:
-        body = _decompress(body, encoding, limit)
     if len(body) > limit:
         raise _too_large(limit)
-    return body
+    return Body(body, b"" if encoding == b"identity" else encoding, limit)
 
 
 def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes:

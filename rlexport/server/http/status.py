@@ -1,5 +1,6 @@
 """Health, metrics, and what is served."""
 
+import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -33,7 +34,7 @@ async def readyz(request: Request) -> Response:
 @router.get("/metrics", summary="Prometheus metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
     service: Service = request.app.state.service
-    return Response(service.metrics.render(service.versions), media_type="text/plain; version=0.0.4")
+    return Response(await asyncio.to_thread(service.render_metrics), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/models", summary="Every model, with its versions, policies, spaces, provenance and assumptions")

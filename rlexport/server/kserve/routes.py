@@ -5,11 +5,13 @@ from fastapi import APIRouter, Request, Response
 
 import rlexport
 from rlexport.errors import Error, brief, listing
+from rlexport.formats.bounded import PIECE_BYTES
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Tensor
 from rlexport.runtime.runner import Runner, StepBatch
+from rlexport.server.background import computing, decoding
 from rlexport.server.http.messages import json_response, read_body
-from rlexport.server.inference import Part, check_batch_size, step_by_version
+from rlexport.server.inference import LIGHT_ROWS, Part, check_batch_size, check_state_size, step_by_version
 from rlexport.server.kserve.tensors import (
     DATATYPES,
     HEADER_LENGTH,
@@ -17,6 +19,7 @@ from rlexport.server.kserve.tensors import (
     decode_request,
     encode_reply,
     inputs_of,
+    is_light_request,
     name_outputs,
     outputs_of,
     read_step,
@@ -89,7 +92,9 @@ async def model_metadata(request: Request, name: str, version: str | None = None
 async def infer(request: Request, name: str, version: str | None = None) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request.scope, request.receive, service.options.max_body)
-    asked, tensors = decode_request(body, request.headers.get(HEADER_LENGTH))
+    length = request.headers.get(HEADER_LENGTH)
+    is_heavy = bool(body.encoding) or not is_light_request(body.data, length)
+    asked, tensors = await decoding(is_heavy, lambda: decode_request(body.unpacked(), length))
     counts = {len(array) for array in tensors.values()}
     if len(counts) != 1:
         raise Error("bad-argument", "There must be inputs, all with the batch's size as their first axis.")
@@ -107,6 +112,7 @@ async def infer(request: Request, name: str, version: str | None = None) -> Resp
 
     def prepare(runner: Runner, rows: list[int]) -> StepBatch:
         runner.check_exploration(parameters.explore, parameters.seed)
+        check_state_size(runner, len(rows), service.options.max_body)
         return runner.prepare(
             *read_step(runner, select(rows)),
             explore=parameters.explore,
@@ -115,9 +121,13 @@ async def infer(request: Request, name: str, version: str | None = None) -> Resp
             value=not wanted or "value" in wanted,
         )
 
-    parts, order = await step_by_version(row_artifacts(tensors, count), find, prepare)
-    outputs = [_outputs(part, select(part.rows), wanted) for part in parts]
-    return encode_reply(asked, name, parts[0].policy.version, _joined(outputs, order))
+    def reply(parts: list[Part], order: Array) -> Response:
+        outputs = [_outputs(part, select(part.rows), wanted) for part in parts]
+        return encode_reply(asked, name, parts[0].policy.version, _joined(outputs, order))
+
+    is_heavy = is_heavy or count > LIGHT_ROWS
+    parts, order = await step_by_version(row_artifacts(tensors, count), find, prepare, is_heavy)
+    return await computing(is_heavy or parts[0].result.dist_inputs.size > PIECE_BYTES, reply, parts, order)
 
 
 def _split(service: Service, name: str) -> tuple[str, str | None]:

@@ -10,11 +10,13 @@ import numpy as np
 from starlette.responses import Response
 
 from rlexport.errors import Error, brief, listing
-from rlexport.formats.codecs import check_nesting, decode_json, encode_json
+from rlexport.formats.bounded import MAX_BINARY_BYTES, PIECE_BYTES, decode_bounded_json
+from rlexport.formats.codecs import check_nesting, encode_json
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, leaves, nest, tensor_dtype
 from rlexport.formats.spec import Tensor
 from rlexport.runtime.runner import Runner, States, StepResult
+from rlexport.server.inference import Name
 
 HEADER_LENGTH = "inference-header-content-length"
 _DTYPES = {
@@ -40,7 +42,7 @@ class _TensorParameters(msgspec.Struct):
 
 
 class _Named(msgspec.Struct, kw_only=True):
-    name: str
+    name: Name
     parameters: _TensorParameters | None = None
 
     def __post_init__(self) -> None:
@@ -50,24 +52,33 @@ class _Named(msgspec.Struct, kw_only=True):
 
 class _Input(_Named):
     shape: Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], msgspec.Meta(min_length=1, max_length=32)]
-    datatype: str
-    data: list[Any] | None = None
+    datatype: Name
+    data: Any = None  # A list, or an array where it is long.
+
+
+_FEW_TENSORS = msgspec.Meta(max_length=4096)
 
 
 class InferRequest(msgspec.Struct):
-    inputs: list[_Input]
-    outputs: list[_Named] | None = None
+    inputs: Annotated[list[_Input], _FEW_TENSORS]
+    outputs: Annotated[list[_Named], _FEW_TENSORS] | None = None
     parameters: Parameters | None = None
-    id: str | None = None
+    id: Name | None = None
 
     def __post_init__(self) -> None:
         (self.id or "").encode()  # Half a surrogate pair could not be sent back.
 
 
+def is_light_request(body: bytes, header_length: str | None) -> bool:
+    """Return whether a body is short, or has its bulk in binary tensors."""
+    text_bytes = len(body) if header_length is None else _read_length(header_length, len(body))
+    return text_bytes <= PIECE_BYTES and len(body) <= MAX_BINARY_BYTES
+
+
 def decode_request(body: bytes, header_length: str | None) -> tuple[InferRequest, dict[str, Array]]:
     offset = len(body) if header_length is None else _read_length(header_length, len(body))
     try:
-        request = msgspec.convert(decode_json(body[:offset]), InferRequest)
+        request = msgspec.convert(decode_bounded_json(body[:offset]), InferRequest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Error("bad-argument", f"This is no inference request: {brief(str(error), 200)}.") from None
     tensors = {}
@@ -125,7 +136,7 @@ def _from_json(item: _Input) -> Array:
         array = np.asarray(item.data)
     except ValueError:
         raise _bad_input(item, "has rows of different lengths") from None
-    if array.dtype.kind not in "fiub":
+    if array.dtype.kind not in "fiub" or not array.ndim:
         raise _bad_input(item, "needs `data` that holds only numbers, or the parameter `binary_data_size`")
     if array.size != math.prod(item.shape) or array.shape not in ((array.size,), tuple(item.shape)):
         raise _bad_input(item, f"has data of the shape {list(array.shape)}, not {brief(item.shape)} or flat")
@@ -136,7 +147,8 @@ def _from_bytes(item: _Input, body: bytes, offset: int, size: int) -> Array:
     dtype, count = np.dtype(_DTYPES[item.datatype]), math.prod(item.shape)
     if size != count * dtype.itemsize:
         raise _bad_input(item, f"has {size} bytes, which is not {brief(item.shape)} of {item.datatype}")
-    if item.data or offset + size > len(body):
+    has_data = isinstance(item.data, np.ndarray) or item.data
+    if has_data or offset + size > len(body):
         raise _bad_input(item, f"must have its {size} bytes after the JSON, and no `data`")
     return np.frombuffer(body, dtype, count, offset).reshape(item.shape).copy()  # The copy is aligned.
 
