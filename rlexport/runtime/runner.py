@@ -2,7 +2,10 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,6 +17,7 @@ from rlexport.formats.spaces import Array, Box, Dict, Discrete, Leaf, Tuple, lea
 from rlexport.formats.spec import WEIGHTS_FILE, GraphName
 from rlexport.formats.state import State, StateCodec
 from rlexport.runtime.engines.base import RowCall
+from rlexport.runtime.engines.forking import Restarting, after_fork
 from rlexport.runtime.engines.selection import open_engine
 from rlexport.runtime.inputs import ObservationReader, all_finite, check_exploration, in_row, read_reward
 from rlexport.runtime.options import EngineOptions
@@ -102,6 +106,15 @@ class Runner:
         self._noise_width = (
             self.spec.graphs["explore"].inputs[-1].shape[0] if "explore" in self.spec.graphs else 0
         )
+        self._row_calls = threading.local()
+        _runners.add(self)
+
+    def leave_engine(self) -> None:
+        """Take a new engine of the same kind at the next step, as a forked process must."""
+        options = replace(
+            self.options, engine=self.engine.name, device=self.engine.device, precision=self.engine.precision
+        )
+        self.engine = Restarting(self.engine, partial(open_engine, self.bundle, options))
         self._row_calls = threading.local()
 
     def check_exploration(self, explore: object, seed: object) -> None:
@@ -220,6 +233,17 @@ class Runner:
         if graph not in calls:
             calls[graph] = self.engine.row_call(graph)
         return calls[graph](inputs)
+
+
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+
+
+def _leave_engines() -> None:
+    for runner in _runners:
+        runner.leave_engine()
+
+
+after_fork(_leave_engines)
 
 
 def overflowed_rows(result: StepResult) -> list[int]:

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle
+from rlexport.runtime.engines import forking
 from rlexport.runtime.engines.base import Engine
 from rlexport.runtime.engines.gpus import Gpu, NoGpuError, find_gpu, list_gpus
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
@@ -60,9 +61,11 @@ def gpus_to_try(options: EngineOptions) -> list[Gpu]:
 def start_engine(name: str, bundle: Bundle, options: EngineOptions, gpu: Gpu | None) -> Engine:
     """Start this engine on this device and replay the probes, or raise an Error."""
     device = gpu.device if gpu else "cpu"
+    options = forking.options_that_work(name, options, gpu is not None)
     try:
         module = import_module(f"{__package__}.{ENGINES[name].module}")
         engine: Engine = getattr(module, ENGINES[name].class_name)(bundle, options, gpu)
+        forking.register(engine)
         replay_probes(bundle, engine)
     except Error:
         raise
