@@ -47,9 +47,8 @@ class Check:
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(self.scratch / "site")
         device = self.results["device"] = self.choose_device(device)
-        self.step(
-            "tests", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses", "4", "--durations", "5"
-        )
+        parallel = ["-p", "xdist.plugin", "-n", "auto", "--maxprocesses", "4"]
+        self.step("tests", "pytest", "-q", "-m", "gpu", *parallel, "--durations", "5")
         self.step("server", "benchmarks.reloading", "--device", device, "--json", self.scratch / "server")
         brief = ["--sizes", 1, 16, "--seconds", 0.1] if device == "cpu" else []
         self.step(
@@ -97,6 +96,7 @@ class Check:
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "PYTHONUNBUFFERED": "1",
             "ORT_DISABLE_TELEMETRY": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # A warning from one of the machine's would stop the tests.
         }
         logs = [self.scratch / "stdout", self.scratch / "stderr"]
         with open(logs[0], "wb") as stdout, open(logs[1], "wb") as stderr:
