@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -248,8 +249,6 @@ class _Folder(_Watched):
                     error.code, error.message
                 )  # A copy, because the traceback holds the weights.
                 problems.append(error.message)
-            except (FileNotFoundError, NotADirectoryError):
-                pass  # It has just gone, or is a link to a file.
             except OSError as error:
                 problems.append(f"{self.path} can't be read ({error}). {_KEEPS}")
             self._report(problems)
@@ -262,7 +261,8 @@ class _Folder(_Watched):
         if self._layout == "models" and None in versions and folders.version_number(self.path.name):
             versions = {}  # It is a version of the PATH.
         elif self._layout == "models" and None not in versions:
-            problems += [_not_a_version(path) for path in folders.misplaced(self.path)]
+            with suppress(FileNotFoundError, NotADirectoryError):  # It has gone, or is a link to a file.
+                problems += [_not_a_version(path) for path in folders.misplaced(self.path)]
         self.versions = versions
         if not versions:
             problems += [f"{self.path} holds no artifact now. {_KEEPS}"] if model.loaded else []

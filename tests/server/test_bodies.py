@@ -4,11 +4,17 @@ import gzip
 import json
 import pickle
 import socket
+from functools import partial
 
 import msgpack
 import pytest
 
-from tests.server.zoo import POLE, assert_error
+import rlexport
+from rlexport.server.app import create_app
+from rlexport.server.options import ServerOptions
+from tests.cases import assert_same
+from tests.server.test_batching import together
+from tests.server.zoo import POLE, assert_error, lstm_steps
 
 BODY = {"model": "cartpole", "observation": [1, 0, 0, -1], "include": ["dist_inputs"]}
 TEXT = json.dumps(BODY)
@@ -81,6 +87,21 @@ REFUSED = {
     "extension": (packed(msgpack.ExtType(1, b"x")), MSGPACK, 422, "numbers"),
     "object array": (array(type="|O", kind=b"O", data=pickle.dumps(POLE)), MSGPACK, 400, "plain numbers"),
     "short array": (array(data=bytes(12)), MSGPACK, 400, "do not fit"),
+    "empty array of a huge shape": (array(shape=[5_000_000, 0], data=b""), MSGPACK, 413, "An empty array"),
+    "array of many axes": (
+        packed([{b"nd": True, b"type": "|b1", b"shape": [2] * 19, b"data": bytes(2**19)}, 1]),
+        MSGPACK,
+        422,
+        "shape (2, 2,",
+    ),
+    "many lists once unpacked": (
+        gzip.compress(b'{"obs":[' + b"[]," * 300_000 + b"0]}"),
+        {"content-encoding": "gzip"},
+        413,
+        "262144 values",
+    ),
+    "long version": (json.dumps({**BODY, "version": "1." * 9999}), {}, 422, "length <= 1024"),
+    "long include": (json.dumps({**BODY, "include": ["value"] * 9999}), {}, 422, "`include` is a list"),
     "array of no shape": (array(shape="x"), MSGPACK, 400, "do not fit"),
 }
 
@@ -91,6 +112,25 @@ def test_a_refusal_names_the_cause(zoo, name):
     response = zoo.http.post("/act", content=content, headers=headers)
     assert_error(response, status, response.json()["code"], words)
     assert len(response.content) < 600
+
+
+@pytest.mark.parametrize("encode", [json.dumps, partial(json.dumps, indent=1), msgpack.packb])
+def test_images_as_lists_get_the_answers_of_arrays(zoo, encode):
+    policy = rlexport.load(zoo.folder / "atari")
+    policy.observation_space.seed(0)
+    image, episode = policy.observation_space.sample(), policy.episode()
+    content = encode({"model": "atari", "obs": image.tolist(), "state": None, "include": ["dist_inputs"]})
+    response = zoo.http.post("/act", content=content, headers=MSGPACK if encode is msgpack.packb else {})
+    reply = msgpack.unpackb(response.content) if encode is msgpack.packb else response.json()
+    assert_same(reply["dist_inputs"], episode.decide(image).dist_inputs)
+
+
+def test_a_short_body_may_not_ask_for_more_state_than_a_body_holds(lstms):
+    body = {"observations": [lstm_steps()[0]["obs"]] * 64, "states": [None] * 64}
+    (response,) = together(
+        create_app(ServerOptions((lstms[0].path,), max_body=len(json.dumps(body)))), [body]
+    )
+    assert_error(response, 413, "too-large", "states take")
 
 
 def test_a_large_body_is_refused_before_it_is_sent(zoo):

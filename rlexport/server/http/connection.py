@@ -102,9 +102,9 @@ class Connection(asyncio.Protocol):
         self._request = b""
         if self.is_closing():
             return
-        is_last = self._fast_path.service.draining
+        is_last, vary = self._fast_path.service.draining, self._fast_path.vary
         closing = b"connection: close\r\n" if is_last else b""
-        self.write(_REPLY % (STATUS_LINE[status], closing, CONTENT_TYPES[binary], len(body), body))
+        self.write(_REPLY % (STATUS_LINE[status], closing, CONTENT_TYPES[binary], len(body), vary, body))
         if is_last:
             self.close()
         elif self._unread:
@@ -162,7 +162,7 @@ class Connection(asyncio.Protocol):
         return True
 
 
-_REPLY = b"%b%bcontent-type: %b\r\ncontent-length: %d\r\n\r\n%b"
+_REPLY = b"%b%bcontent-type: %b\r\ncontent-length: %d\r\n%b\r\n%b"
 # A head and a chunked body both end with an empty line, of which an earlier piece may have had a part.
 _EMPTY_LINE = re.compile(rb"\A\r?\n|\n\r?\n")
 # Java's HttpClient sends this by default, and the parser would then drop the body.

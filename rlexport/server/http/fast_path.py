@@ -51,6 +51,9 @@ _Step = tuple[Caller, bool, ActRequest, State]  # With whether the reply is msgp
 class FastPath:
     def __init__(self, service: Service) -> None:
         self.service, self._guard = service, Guard(service.options)
+        self.vary = (
+            b"vary: Origin\r\n" if service.options.cors_origin else b""
+        )  # As the app's CORS layer says.
         self._waiting: dict[tuple[ServedPolicy, bool, bool], list[_Step]] = {}
         # A client's heads differ in little but the body's length, and the guard's verdict depends on nothing else.
         self.read_head: Callable[[bytes], Head | None] = lru_cache(1024)(self._read_head)
