@@ -32,6 +32,7 @@ corpus: $(VENV)/.dev
 # Needs wrk.
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.costly_clients
 	$(BIN)/python -m benchmarks.acting
 	$(BIN)/python -m benchmarks.evaluation
 	$(BIN)/python -m benchmarks.startup

@@ -1,6 +1,7 @@
 """POST /act against FastAPI with ONNX Runtime, and Ray Serve with RLlib: python -m benchmarks.serving
 
-Needs wrk. Each server is one process with its defaults. They take turns, so that a busy moment hits all alike.
+Needs wrk. Each server is one process with its defaults, but for one with two workers.
+They take turns, so that a busy moment hits all alike.
 """
 
 import argparse
@@ -26,13 +27,15 @@ from rlexport.formats.codecs import encode_json, encode_msgpack
 from tests.servers import eventually, serving
 
 OURS, FASTAPI, ASYNC, RAY = "rlexport", "FastAPI + ONNX Runtime", "the same, async def", "Ray Serve + RLlib"
-TARGETS = {FASTAPI: 4, RAY: 50}
+TWO = "rlexport, two workers"
+TARGETS = {ASYNC: 8, RAY: 50}
 WRK_SCRIPT = """
 wrk.method, wrk.headers["Content-Type"] = "POST", os.getenv("CONTENT_TYPE")
 wrk.body = io.open(os.getenv("BODY_FILE"), "rb"):read("*a")
 function done(summary, latency)
   local e = summary.errors
-  print(summary.requests / summary.duration * 1e6, latency:percentile(50), e.connect + e.read + e.write + e.status)
+  local errors = e.connect + e.read + e.write + e.status
+  print(summary.requests / summary.duration * 1e6, latency:percentile(50), latency:percentile(99), errors)
 end
 """
 
@@ -81,6 +84,7 @@ def calls_for(name, artifact, urls):
     )
     bodies = {who: {"observation": observation} for who in urls}
     bodies[OURS]["model"] = name
+    bodies[TWO] = bodies[OURS]
     if policy.stateful:
         episode = policy.episode()
         episode.act(observation)
@@ -92,9 +96,11 @@ def calls_for(name, artifact, urls):
             bodies[RAY]["state"] = {key[-1]: part for key, part in state.items()}
     encode, kind = (encode_msgpack, "msgpack") if name == "cnn" else (encode_json, "json")
     return {
-        who: Call(f"{url}/{'act' if who == OURS else name}", encode(bodies[who]), f"application/{kind}")
+        who: Call(
+            f"{url}/{'act' if who in (OURS, TWO) else name}", encode(bodies[who]), f"application/{kind}"
+        )
         for who, url in urls.items()
-        if who != ASYNC or name == "mlp"
+        if who != ASYNC or name != "cnn"
     }
 
 
@@ -104,7 +110,7 @@ def answers(call):
 
 
 def wrk(call, connections, seconds):
-    """Requests a second, and the median latency in microseconds."""
+    """Requests a second, then the median and the 99th percentile of the latency in microseconds."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "body").write_bytes(call.body)
         Path(scratch, "post.lua").write_text(WRK_SCRIPT)
@@ -113,24 +119,28 @@ def wrk(call, connections, seconds):
             cwd=scratch,
             env={**os.environ, "BODY_FILE": "body", "CONTENT_TYPE": call.content_type},
         )
-    rate, median, errors = map(float, output.split()[-3:])
+    rate, median, p99, errors = map(float, output.split()[-4:])
     assert not errors, output.decode()
     call.action()  # Waits out the server's backlog, which would slow the next one.
-    return rate, median
+    return rate, median, p99
 
 
 def compare(name, calls, rounds):
     actions = {who: eventually(lambda call=call: answers(call))[0] for who, call in calls.items()}
     assert len(set(actions.values())) == 1, actions
     turns = [
-        {who: (wrk(call, 64, 2)[0], wrk(call, 1, 1)[1]) for who, call in calls.items()} for _ in range(rounds)
+        {who: (*wrk(call, 64, 2)[::2], wrk(call, 1, 1)[1]) for who, call in calls.items()}
+        for _ in range(rounds)
     ]
     for who in calls:
-        rate, latency = map(statistics.median, zip(*(turn[who] for turn in turns), strict=True))
+        rate, p99, latency = map(statistics.median, zip(*(turn[who] for turn in turns), strict=True))
         ratio = statistics.median(turn[OURS][0] / turn[who][0] for turn in turns)
         target = TARGETS.get(who) if name == "mlp" else None
         verdict = f"{target}, {'met' if ratio >= target else 'missed'}" if target else ""
-        print(f"| {name} | {who} | {rate:,.0f} | {ratio:.1f} | {verdict} | {latency:,.0f} |", flush=True)
+        print(
+            f"| {name} | {who} | {rate:,.0f} | {ratio:.1f} | {verdict} | {p99 / 1000:,.1f} | {latency:,.0f} |",
+            flush=True,
+        )
 
 
 def main():
@@ -144,14 +154,16 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         artifacts = {name: models.artifact(name, folder) for name in options.models}
         plain = stack.enter_context(peer("fastapi", folder))
-        urls = {OURS: stack.enter_context(serving(folder, "--device", "cpu")).url, FASTAPI: plain}
-        urls[ASYNC] = f"{plain}/async"
+        urls = {OURS: stack.enter_context(serving(folder, "--device", "cpu")).url}
+        urls[TWO] = stack.enter_context(serving(folder, "--device", "cpu", "--workers", 2)).url
+        urls |= {FASTAPI: plain, ASYNC: f"{plain}/async"}
         if not options.no_ray:
             urls[RAY] = stack.enter_context(peer("ray", folder))
         print(
-            "| model | server | requests/s, 64 connections | rlexport's ratio | target | median µs, 1 connection |"
+            "| model | server | requests/s, 64 connections | rlexport's ratio | target "
+            "| p99 ms | median µs, 1 connection |"
         )
-        print("|" + " --- |" * 6)
+        print("|" + " --- |" * 7)
         for name, artifact in artifacts.items():
             compare(name, calls_for(name, artifact, urls), options.rounds)
 

@@ -1,8 +1,11 @@
-"""Ten minutes of good and bad requests on 640 connections, with hot swaps: python -m benchmarks.soak"""
+"""Ten minutes of good and bad requests on 640 connections, with swaps and stray folders: python -m benchmarks.soak"""
 
 import argparse
 import asyncio
+import itertools
+import os
 import random
+import shutil
 import statistics
 import sys
 import tempfile
@@ -14,8 +17,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.costly_clients import CLIENTS
 from benchmarks.traffic import CASES, Series, head, http_client, post, socket_client
-from tests.servers import serving
+from tests.server import raw
+from tests.server.test_connections import STALLS
+from tests.servers import publish, serving
 
 SWAP_SECONDS = 4
 MAX_GROWTH = 1.05
@@ -47,6 +53,46 @@ async def bad_client(server, counts):
         await asyncio.sleep(0.2)
 
 
+def flood(server, websocket, data):
+    with raw.flooding(raw.connect(server, websocket=websocket), data):
+        time.sleep(2)
+
+
+def stall(server, websocket, first, repeated, pause):
+    client = raw.connect(server, websocket=websocket)
+    client.sendall(first)
+    return raw.is_cut_off(client, repeated, pause)
+
+
+async def costly_client(server, counts):
+    for websocket, data in itertools.cycle([(websocket, make()) for websocket, make in CLIENTS.values()]):
+        await asyncio.to_thread(flood, server, websocket, data)
+        counts["bad: floods of 2 s"] += 1
+
+
+async def stalling_client(server, counts):
+    for name in itertools.cycle(STALLS):
+        is_cut_off = await asyncio.to_thread(stall, server, *STALLS[name])
+        counts["bad: stalled until cut off" if is_cut_off else f"bad: FAILED: {name} stayed"] += 1
+
+
+async def untidy_folders(series, counts):
+    """Hang one model's folder for good. Then put strays and wrong pins in and out."""
+    models, artifact = series.folder.parent, series.variants[0]
+    publish(artifact, models / "hung" / "1")
+    os.mkfifo(models / "hung" / "pin")
+    for name in itertools.cycle(
+        ["11", "v2", "no\xa0break/1", os.fsdecode(b"caf\xe9/1"), f"{series.name}/9 (copy)"]
+    ):
+        publish(artifact, models / name)
+        (series.folder / "pin").write_text("none")
+        await asyncio.sleep(3)
+        (series.folder / "pin").unlink()
+        shutil.rmtree(models / name.removesuffix("/1"))
+        await asyncio.sleep(12)
+        counts["stray folders and wrong pins"] += 1
+
+
 async def swap_forever(models, counts):
     while True:
         await asyncio.sleep(SWAP_SECONDS)
@@ -63,6 +109,7 @@ async def soak(server, mlp, lstm, seconds):
         jobs += [http_client(server, lstm, counts) for _ in range(60)]
         jobs += [socket_client(server, lstm, counts) for _ in range(20)]
         jobs += [bad_client(server, counts) for _ in range(20)]
+        jobs += [costly_client(server, counts), stalling_client(server, counts), untidy_folders(mlp, counts)]
         tasks = [group.create_task(job) for job in [*jobs, swap_forever([mlp, lstm], counts)]]
         while time.monotonic() < end:
             await asyncio.sleep(1)
@@ -79,7 +126,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         mlp, lstm = (Series(name, Path(scratch)) for name in CASES)
-        with serving(Path(scratch, "models"), "--workers", options.workers, "--device", "cpu") as server:
+        flags = ["--workers", options.workers, "--device", "cpu", "--timeout", 10]
+        with serving(Path(scratch, "models"), *flags) as server:
             counts, memory = asyncio.run(soak(server, mlp, lstm, options.seconds))
             counts["FAILED: tracebacks in the log"] = server.log().count("Traceback")
             counts["FAILED: workers restarted"] = server.log().count("Starting another")
