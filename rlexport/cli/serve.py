@@ -40,7 +40,7 @@ def serve(
 def _prepare(source: str, strict: bool, stack: ExitStack) -> Path:
     """Return a folder that the server can read. A checkpoint is converted into a temporary one."""
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
-    from rlexport.server.folders import holds_models, is_empty
+    from rlexport.formats.folders import holds_models, is_empty
 
     path = stack.enter_context(fetched(source))
     if holds_models(path) or is_empty(path):

@@ -18,6 +18,7 @@ SPEC_FILE = "spec.json"
 WEIGHTS_FILE = "weights.safetensors"
 PROBES_FILE = "probes.safetensors"
 TRAINING_FILE = "training.safetensors"
+SMALLEST_NOISE = 2.0**-25  # The explore graph keeps its noise this far from 0, and twice as far from 1.
 
 GraphName = Literal["act", "explore", "value"]
 Scaling = Literal["none", "clip", "unsquash", "clip-then-unsquash", "unsquash-then-clip"]
@@ -93,9 +94,11 @@ class PolicySpec(_Part, frozen=True):
     constants: dict[str, float] | UnsetType = UNSET
     folding: Folding | UnsetType = UNSET
     after: str | UnsetType = UNSET  # The connector or preprocessor whose output the observation is.
-    traced: tuple[str, ...] | UnsetType = (
-        UNSET  # The user's connectors and preprocessors that are in the graphs.
-    )
+    # The user's connectors and preprocessors that are in the graphs.
+    traced: tuple[str, ...] | UnsetType = UNSET
+    # Whether a folded wrapper or a traced connector changes the action that the network chose.
+    maps_actions: bool | UnsetType = UNSET
+    action_memory: tuple[str, ...] | UnsetType = UNSET  # See `action_state`.
 
     def __post_init__(self) -> None:
         if "act" not in self.graphs:
@@ -104,6 +107,13 @@ class PolicySpec(_Part, frozen=True):
     @property
     def state(self) -> tuple[Tensor, ...]:
         return tuple(tensor for tensor in self.graphs["act"].inputs if tensor.name.startswith("state."))
+
+    @property
+    def action_state(self) -> tuple[str, ...]:
+        """The names of the state that holds the latest actions, oldest first. Version 1 has one name for it."""
+        if self.action_memory is not UNSET:
+            return self.action_memory
+        return tuple(item.name for item in self.state if item.name.startswith("state.previous_actions"))
 
     @property
     def uses_reward(self) -> bool:

@@ -20,6 +20,7 @@ from rlexport.runtime.engines.base import RowCall
 from rlexport.runtime.engines.forking import Restarting, after_fork
 from rlexport.runtime.engines.selection import open_engine
 from rlexport.runtime.inputs import ObservationReader, all_finite, check_exploration, in_row, read_reward
+from rlexport.runtime.masks import ActionMasks
 from rlexport.runtime.options import EngineOptions
 
 _NO_REWARD = np.zeros((), np.float32)
@@ -43,10 +44,25 @@ class StepBatch(NamedTuple):
     inputs: Sequence[Array]  # The observation's leaves, the state, then reward and noise where they are used.
     explore: bool
     value: bool  # Whether to estimate the value too.
+    masks: Array | None = None  # Which actions each row allows. None where all allow all.
 
     @property
     def size(self) -> int:
         return len(self.inputs[0]) if self.inputs else 0
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        """Join batches that agree on `explore` and `value`."""
+        columns = zip(*[batch.inputs for batch in batches], strict=True)
+        masks = next((batch.masks for batch in batches if batch.masks is not None), None)
+        if masks is not None:
+            width = masks.shape[1]
+            masks = np.concatenate(
+                [np.ones((item.size, width), bool) if item.masks is None else item.masks for item in batches]
+            )
+        return cls(
+            [np.concatenate(column) for column in columns], batches[0].explore, batches[0].value, masks
+        )
 
 
 class StepResult(NamedTuple):
@@ -59,7 +75,7 @@ class StepResult(NamedTuple):
     value: Array | None
 
     def next_state(self, before: State, row: int = 0) -> State:
-        return State(before.step + 1, [column[row].copy() for column in self.state])
+        return State(before.step + 1, [column[row].copy() for column in self.state], before.episode)
 
     def select(self, rows: slice) -> "StepResult":
         action_leaves, dist_inputs, state, logp, value = self
@@ -79,6 +95,7 @@ class Runner:
         self.bundle, self.options, self.spec = bundle, options, bundle.policy
         self.engine = open_engine(bundle, options)
         self.observations = ObservationReader(self.spec.observation_space)
+        self.masks = ActionMasks(self.spec)
         self.states = StateCodec(bundle.spec, bundle.policy_id)
         self.stateful, self.uses_reward = self.spec.stateful, self.spec.uses_reward
         self.has_value = "value" in self.spec.graphs
@@ -130,6 +147,7 @@ class Runner:
         seed: int | list[int] | None = None,
         rows: Sequence[int] | None = None,
         value: bool = False,
+        masks: Sequence[Any] | Array | None = None,
     ) -> StepBatch:
         """Check one step of several episodes.
 
@@ -139,6 +157,7 @@ class Runner:
             rewards: What each episode's previous action earned.
             seed: One for all episodes, or one for each.
             rows: Each episode's number, which messages name and its noise depends on. By default, its position.
+            masks: Each episode's action mask, or None.
         """
         inputs = self.observations.read_batch(observations, rows)
         count = len(inputs[0]) if inputs else 0
@@ -156,17 +175,26 @@ class Runner:
             seeds = seed if isinstance(seed, list) else [seed] * count
             each = zip(seeds, rows or range(count), states.steps, strict=True)
             inputs.append(np.array([self._noise(*item) for item in each]))
-        return StepBatch(inputs, explore, value)
+        return StepBatch(inputs, explore, value, self.masks.read_batch(masks, rows or range(count)))
 
     def prepare_one(
-        self, observation: Any, state: State, reward: object, explore: bool, seed: int | None, value: bool
+        self,
+        observation: Any,
+        state: State,
+        reward: object,
+        explore: bool,
+        seed: int | None,
+        value: bool,
+        mask: Any = None,
     ) -> StepBatch:
         """Check one episode's step, as a batch that can be joined with others."""
         inputs = self._row_inputs(observation, state, reward, explore, seed, 0)
-        return StepBatch([array[None] for array in inputs], explore, value)
+        masks = None if mask is None else self.masks.read(mask)[None]
+        return StepBatch([array[None] for array in inputs], explore, value, masks)
 
     def run(self, batch: StepBatch) -> StepResult:
-        return self._run(self.engine.run, *batch)
+        result = self._run(self.engine.run, batch.inputs, batch.explore, batch.value)
+        return result if batch.masks is None else self._masked(result, batch.masks, batch.inputs[-1])
 
     def run_row(
         self,
@@ -177,10 +205,14 @@ class Runner:
         seed: int | None,
         value: bool,
         row: int = 0,
+        mask: Any = None,
     ) -> StepResult:
         """Check and run one episode's step, on bound buffers. The result is valid until this thread's next one."""
         inputs = self._row_inputs(observation, state, reward, explore, seed, row)
-        return self._run(self._call_row, inputs, explore, value)
+        if mask is None:
+            return self._run(self._call_row, inputs, explore, value)
+        allowed = self.masks.read(mask)[None]
+        return self._masked(self._run(self._call_row, inputs, explore, value), allowed, inputs[-1][None])
 
     def action(self, result: StepResult, row: int) -> Any:
         """Return one row's action, as `env.step` takes it."""
@@ -228,6 +260,14 @@ class Runner:
             return StepResult(found[:count], found[count], found[count + 2 :], found[count + 1], values)
         return StepResult(found[:count], found[count], found[count + 1 :], None, values)
 
+    def _masked(self, result: StepResult, allowed: Array, noise: Array) -> StepResult:
+        masks, logp = self.masks, result.logp
+        dist_inputs = masks.mask(result.dist_inputs, allowed)
+        chosen = masks.choose(result.action_leaves[0], dist_inputs, None if logp is None else noise)
+        if logp is not None:
+            logp = np.where(allowed.all(axis=1), logp, masks.logp(dist_inputs, chosen))
+        return StepResult([chosen], dist_inputs, masks.remember(result.state, chosen), logp, result.value)
+
     def _call_row(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
         calls: dict[str, RowCall] = self._row_calls.__dict__
         if graph not in calls:
@@ -261,7 +301,8 @@ def overflowed_rows(result: StepResult) -> list[int]:
 
 def overflow_error(where: str = "this observation") -> Error:
     return Error(
-        "not-finite", f"The network gave NaN or infinity for {where}, so there is no action. Check its scale."
+        "not-finite",
+        f"The network gave NaN or infinity for {where}, so there is no action. Check its scale.",
     )
 
 

@@ -96,8 +96,7 @@ class Batcher:
             self._health.require()
             batch = jobs[0].batch
             if len(jobs) > 1:
-                columns = zip(*[job.batch.inputs for job in jobs], strict=True)
-                batch = StepBatch([np.concatenate(column) for column in columns], batch.explore, batch.value)
+                batch = StepBatch.join([job.batch for job in jobs])
             result = self._runner.run(batch)
         except Exception as error:
             if not isinstance(error, Error) and not self._health.check(self._runner):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from rlexport.errors import Error
-from rlexport.server import folders
+from rlexport.formats import folders
 from rlexport.server.background import Look
 from rlexport.server.model import Model, ServedVersion, Stored
 from rlexport.server.options import ServerOptions

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlexport.errors import Error
+from rlexport.formats import folders
 from rlexport.formats.artifact import Bundle, read_bundle, read_spec
 from rlexport.formats.spaces import leaves
 from rlexport.formats.spec import Spec
 from rlexport.runtime.runner import Runner, StepBatch, StepResult, overflow_error, overflowed_rows
-from rlexport.server import folders
 from rlexport.server.batching import Batcher
 from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
@@ -151,7 +151,7 @@ class Model:
         self._requested = [item for item in self._requested if (item.label, item.spec.checksum) in on_disk]
 
         names = [name for name in versions if name]
-        pin = folders.read_pin(self.folder, names) if names else None
+        pin = next(iter(folders.read_pin(self.folder, names)), None) if names else None
         for name in [pin] if pin else versions:
             item = found[name]
             if version := item and self._load(item):

@@ -21,10 +21,10 @@ from rlexport.exporter.graph.nodes import (
 )
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space, leaves
+from rlexport.formats.spec import SMALLEST_NOISE
 
 _SQUASHED_LOG_STD = (-20, 2)
 _SMALL = 1e-6
-_SMALLEST_NOISE = 2.0**-25
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def choose(dist_inputs: Node, space: Space, distribution: ActionDistribution, *,
     for path, leaf in leaves(space, sort=True):
         name, part = tensor_name("action", path), slice(start, start + distribution.width(leaf))
         start = part.stop
-        uniform = clip(noise[part], _SMALLEST_NOISE, 1 - 2 * _SMALLEST_NOISE) if explore else None
+        uniform = clip(noise[part], SMALLEST_NOISE, 1 - 2 * SMALLEST_NOISE) if explore else None
         if isinstance(leaf, Box) and leaf.is_float:
             action, logp = _continuous(dist_inputs[part], uniform, distribution)
         else:

@@ -86,7 +86,22 @@ def policy_spec(policy: PolicyIR, plans: Mapping[GraphName, GraphPlan], folder: 
         folding=policy.folding or UNSET,
         after=policy.after or UNSET,
         traced=policy.traced or UNSET,
+        maps_actions=_maps_actions(policy, plans["act"]) or UNSET,
+        action_memory=action_memory(policy) or UNSET,
     )
+
+
+def _maps_actions(policy: PolicyIR, plan: GraphPlan) -> bool:
+    """Return whether the user's code changes the action. An observation wrapper only passes it on."""
+    if policy.action_transforms.keys() <= {"clip", "unsquash"}:
+        return False
+    for name, chosen in plan.chosen.items():
+        sent = plan.outputs.get(name)
+        while sent and sent is not chosen and sent.op in ("Cast", "Identity", "Reshape"):
+            sent = sent.inputs[0]
+        if sent is not chosen:
+            return True
+    return _sent_space(policy) != policy.action_space
 
 
 def _sent_space(policy: PolicyIR) -> Space:
@@ -132,9 +147,12 @@ def graph_inputs(policy: PolicyIR) -> list[Node]:
     return inputs
 
 
-def remembers_action(policy: PolicyIR) -> bool:
-    updates = [node.next for node in graph_inputs(policy) if node.next]
-    return any(node.op == "chosen" for node in in_order(updates, {}))
+def action_memory(policy: PolicyIR) -> tuple[str, ...]:
+    """Return the names of the state that this step's action goes into."""
+    updates = {node.name: in_order([node.next], {}) for node in graph_inputs(policy) if node.next}
+    return tuple(
+        sorted(name for name, nodes in updates.items() if any(item.op == "chosen" for item in nodes))
+    )
 
 
 def _plan(

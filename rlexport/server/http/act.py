@@ -15,9 +15,9 @@ from starlette.types import Receive, Scope, Send
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.bounded import PIECE_BYTES, decode_bounded_json, decode_bounded_msgpack, is_light
 from rlexport.formats.codecs import check_nesting, encode_json, encode_msgpack
+from rlexport.formats.folders import match_version
 from rlexport.formats.state import State
 from rlexport.server.background import computing, decoding
-from rlexport.server.folders import match_version
 from rlexport.server.http.messages import as_error, error_body, read_body, status_of
 from rlexport.server.inference import LIGHT_ROWS, ActRequest, Reply, act_in_batch, find_step, take_step
 from rlexport.server.model import ServedPolicy

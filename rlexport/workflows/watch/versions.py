@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rlexport.errors import Error
 from rlexport.formats.artifact import Artifact, is_artifact, read_spec, staged
+from rlexport.formats.folders import find_versions, read_pin, version_number
 from rlexport.formats.spec import SPEC_FILE, network_id
-from rlexport.server.folders import find_versions, read_pin, version_number
 from rlexport.workflows.watch.state_store import StateStore
 
 _log = logging.getLogger("rlexport.watch")
@@ -72,7 +72,7 @@ class Versions:
             (label for label, entry in self._written.items() if entry["state"] == "published"), key=int
         )
         for label in [label for label in ours if (self._folder / label).exists()][:-keep]:
-            if label == read_pin(self._folder, list(map(str, find_versions(self._folder)))):
+            if label in read_pin(self._folder, list(map(str, find_versions(self._folder)))):
                 continue
             if not self._is_untouched(label):
                 _log.warning("%s was changed by someone else, so it stays.", self._folder / label)

@@ -36,7 +36,7 @@ from rlexport.exporter.frontends.rllib.spaces import find_spaces, given_spaces
 from rlexport.exporter.frontends.rllib.versions import NEWEST, infer_release, parse_version
 from rlexport.exporter.frontends.rllib.weights import NamedWeights, Order, Weights, with_positional
 from rlexport.exporter.graph.ir import PolicyIR
-from rlexport.exporter.graph.lowering import remembers_action
+from rlexport.exporter.graph.lowering import action_memory
 from rlexport.exporter.graph.transforms import numbers
 from rlexport.exporter.options import ConvertOptions
 from rlexport.exporter.safe_load.stubs import short_name
@@ -207,7 +207,7 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
         after=_after(context),
         traced=tuple(context.traced),
     )
-    if custom_action_connectors(context) and remembers_action(policy):
+    if custom_action_connectors(context) and action_memory(policy):
         raise Error(
             "unsupported",
             "The policy remembers its actions as a custom module-to-env connector has changed them, which is not "

@@ -1,4 +1,4 @@
-"""Finding models, their versions and their pins on disk. Nothing here loads an artifact."""
+"""A folder of models: their versions and their pins. Nothing here loads an artifact."""
 
 import json
 import os
@@ -12,7 +12,9 @@ from rlexport.storage.paths import aside_path
 PIN_FILE = "pin"
 _MAX_PIN_BYTES = 2**12
 _VERSION = re.compile(r"v?[0-9]{1,30}(\.[0-9]{1,30})*")
+_WEIGHT = re.compile(r"[0-9]{1,30}(\.[0-9]*)?|\.[0-9]+")
 
+Pin = dict[str, float]  # Each version's share of the new episodes, the largest first.
 Stamp = tuple[tuple[int, ...], ...]
 
 
@@ -52,22 +54,36 @@ def match_version(wanted: str, labels: list[str]) -> str | None:
     return next((label for label in labels if number and version_number(label) == number), None)
 
 
-def read_pin(model: Path, labels: list[str]) -> str | None:
+def read_pin(model: Path, labels: list[str]) -> Pin:
+    """Return the model's pin, which is empty if it has none."""
     path = model / PIN_FILE
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_PIN_BYTES)
     except FileNotFoundError:
-        return None
+        return {}
     except OSError as error:
         raise Error("io", f"{path} can't be read: {error.strerror}.") from error
-    wanted = data.decode(json.detect_encoding(data), "replace").strip().rstrip("/")
-    label = match_version(wanted, labels)
-    if label is None:
+    text = data.decode(json.detect_encoding(data), "replace").strip()
+    # A line for each version, as in "7 90" or "7: 90%". Pairs may also stand on one line, or be a JSON object.
+    words = re.findall(r"""[^\s,;:=%{}"']+""", text)
+    pairs = [(words[0], "1")] if len(words) == 1 else list(zip(words[::2], words[1::2], strict=False))
+    weights = {match_version(name.rstrip("/"), labels): weight for name, weight in pairs}
+    if len(words) == 1 and None in weights:
         raise Error(
-            "not-found", f"{path} must hold one of the versions {listing(labels)}, not {brief(wanted)}."
+            "not-found", f"{path} must hold one of the versions {listing(labels)}, not {brief(text)}."
         )
-    return label
+    is_whole = len(words) == 1 or (len(words) == 2 * len(weights) == 4 and None not in weights)
+    are_numbers = all(map(_WEIGHT.fullmatch, weights.values()))
+    total = sum(map(float, weights.values())) if is_whole and are_numbers else 0
+    if not total:
+        raise Error(
+            "not-found" if None in weights else "bad-argument",
+            f"{path} must hold one of the versions {listing(labels)}, or two lines that each have one and its "
+            f'weight, such as "7 90" and "8 10". It holds {brief(text)}.',
+        )
+    shares = {str(label): float(weight) / total for label, weight in weights.items() if float(weight)}
+    return dict(sorted(shares.items(), key=lambda pair: -pair[1]))
 
 
 def is_empty(path: Path) -> bool:
