@@ -61,7 +61,7 @@ def flood(server, websocket, data):
 def stall(server, websocket, first, repeated, pause):
     client = raw.connect(server, websocket=websocket)
     client.sendall(first)
-    return raw.is_cut_off(client, repeated, pause)
+    return raw.is_cut_off(client, repeated, pause, 180)  # Under load, the socket's buffers take long to fill.
 
 
 async def costly_client(server, counts):

@@ -7,10 +7,11 @@ No single call is long, so other threads go on meanwhile.
 
 import json
 import math
+import operator
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
+from itertools import accumulate, islice
 from json.decoder import JSONArray, JSONObject  # type: ignore[attr-defined]
 from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
@@ -74,8 +75,8 @@ class _Budget:
         self._limit = self._left = max(MAX_VALUES, size // 32)
         self.rereads = 8 * size  # Bytes that may go to tries at reading something as one array.
 
-    def spend(self) -> None:
-        self._left -= 1
+    def spend(self, values: int = 1) -> None:
+        self._left -= values
         if self._left < 0:
             raise Error(
                 "too-large",
@@ -90,8 +91,11 @@ def _narrowed(array: Array) -> Array:
     return array.astype(np.uint8) if is_bytes else array
 
 
-def _list_if_few(array: Array) -> Any:
-    return array if array.size > _FEW_NUMBERS else array.tolist()
+def _list_if_few(array: Array, budget: _Budget) -> Any:
+    if array.size > _FEW_NUMBERS:
+        return array
+    budget.spend(sum(accumulate(array.shape[:-1], operator.mul)))  # The lists inside it.
+    return array.tolist()
 
 
 # JSON
@@ -128,7 +132,7 @@ class _JsonDecoder(json.JSONDecoder):
         array = _regular_array(text[start:end].encode()) if end else None
         if array is None:
             return JSONArray(place, self._scan)
-        return _list_if_few(array), end
+        return _list_if_few(array, self._budget), end
 
     def _end_of_numbers(self, text: str, start: int) -> int | None:
         """Return where the array at `start` ends, or None if it holds anything but numbers and arrays."""
@@ -210,7 +214,7 @@ class _MsgpackReader:
         if array is None:
             return [self.read() for _ in range(unpacker.read_array_header())]
         unpacker.read_bytes(end - start)
-        return _list_if_few(array)
+        return _list_if_few(array, self._budget)
 
     def _key(self) -> str | bytes:
         key = self.read()

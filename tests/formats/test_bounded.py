@@ -83,6 +83,7 @@ COSTLY = {
     "objects": lambda count: [{}] * count,
     "texts": lambda count: ["ab"] * count,
     "keys": lambda count: dict.fromkeys(map(str, range(count)), 0),
+    "deep lists": lambda count: [np.zeros((1,) * 20, int).tolist()] * (count // 200) + [0],
     "ragged": lambda count: [[0]] * count + [[0, 0]],
 }
 

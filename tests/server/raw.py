@@ -48,9 +48,10 @@ def read_reply(reader):
     return head, reader.read(int(head.partition(b"content-length: ")[2].partition(b"\r")[0])) if head else b""
 
 
-def is_cut_off(client, data, pause=0.0):
-    """Send the data again and again, and read nothing. Return whether the server ends that within 30 s."""
-    deadline = time.monotonic() + 30
+def is_cut_off(client, data, pause=0.0, seconds=30):
+    """Send the data again and again, and read nothing. Return whether the server ends that in time."""
+    deadline = time.monotonic() + seconds
+    client.settimeout(seconds)
     with client:
         try:
             while time.monotonic() < deadline:

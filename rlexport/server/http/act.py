@@ -132,8 +132,7 @@ async def answer_socket(service: Service, scope: Scope, receive: Receive, send: 
         try:
             reply = await conversation.answer(await decoding(is_heavy, read_request, body, binary), is_heavy)
         except Exception as failure:
-            error = as_error(failure)
-            reply, status = error_body(error), status_of(error)
+            reply, status = _refusal(as_error(failure))
         content = await _encode(reply, binary)
         frame = {"bytes": content} if binary else {"text": content.decode()}
         service.record(scope, "/ws", status, start)
@@ -142,6 +141,11 @@ async def answer_socket(service: Service, scope: Scope, receive: Receive, send: 
         except (OSError, RuntimeError):  # The client has left, or the server is closing.
             return
         await asyncio.sleep(0)  # A refusal waits for nothing, so a flood of them would keep the event loop.
+
+
+def _refusal(error: Error) -> tuple[Reply, int]:
+    """Return the reply and its status. A caller that kept the error would keep the body, through its traceback."""
+    return error_body(error), status_of(error)
 
 
 class _Conversation:

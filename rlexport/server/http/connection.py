@@ -197,6 +197,11 @@ class Http(HttpToolsProtocol):
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are past the limit of {MAX_HEADER_BYTES} bytes.")
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.cycle is not None:
+            self.cycle.body = bytearray()  # The protocol is in a reference cycle, and so is freed late.
+
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._is_in_body:  # A trailer must not pass for a header, such as the key.
             super().on_header(name, value)
@@ -249,6 +254,15 @@ class WebSocket(WebSocketsSansIOProtocol):
     def data_received(self, data: bytes) -> None:
         self.transport.receiving_since = self.transport.receiving_since or perf_counter()
         super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """Drop what was never answered. The protocol is in a reference cycle, and so is freed late."""
+        while not self.queue.empty():
+            self.queue.get_nowait()
+        self.frames = []
+        self.conn.parser.close()
+        self.conn.reader.buffer.clear()
+        super().connection_lost(exc)
 
     def handle_events(self) -> None:
         has_frames, was_whole = bool(self.conn.events), self.queue.qsize()
