@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from rlexport.exporter.convert import convert as convert
     from rlexport.formats.artifact import Artifact as Artifact
     from rlexport.runtime.local import load as load
+    from rlexport.runtime.multi_agent import MultiAgentEpisode as MultiAgentEpisode
+    from rlexport.runtime.multi_agent import MultiAgentPolicy as MultiAgentPolicy
     from rlexport.runtime.policy import Decision as Decision
     from rlexport.runtime.policy import Episode as Episode
     from rlexport.runtime.policy import Policy as Policy
@@ -33,6 +35,8 @@ _HOMES = {
     "Episode": "runtime.policy",
     "Error": "errors",
     "Evaluation": "workflows.evaluation.results",
+    "MultiAgentEpisode": "runtime.multi_agent",
+    "MultiAgentPolicy": "runtime.multi_agent",
     "Policy": "runtime.policy",
     "Watch": "workflows.watch.background",
     "connect": "client.remote",

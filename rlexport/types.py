@@ -33,3 +33,9 @@ Spaces: TypeAlias = str | os.PathLike[str] | Mapping[Any, Any] | Sequence[Any]
 # One observation or action, as the environment has it: a number or an array, or dicts and tuples of them.
 Observation: TypeAlias = Any
 Action: TypeAlias = Any
+# A 1 or True for each allowed action. For a MultiDiscrete, one such list for each entry, or all of them joined.
+ActionMask: TypeAlias = Any
+# Text or an integer. It is not spelled out, since a Mapping's keys would then have to be declared as both.
+AgentId: TypeAlias = Any
+# A policy's or an agent's id. For several agents, one policy for all of them, or each one's.
+PolicyChoice: TypeAlias = str | int | Mapping[AgentId, str | int] | None

@@ -136,6 +136,7 @@ class Source(_Part, frozen=True):
     iteration: int | None = None
     ignored: dict[str, int] = {}
     notes: tuple[str, ...] | UnsetType = UNSET  # On the files, checkpoints and policies that were left out.
+    policy_count: int | UnsetType = UNSET  # How many the checkpoint has, converted or not.
 
 
 class File(_Part, frozen=True):
@@ -155,7 +156,22 @@ class Spec(_Part, frozen=True):
     files: dict[Annotated[str, msgspec.Meta(pattern=rf"^({_FOLDER}/)?[a-z]+\.(onnx|safetensors)$")], File]
     checksum: str
 
-    def choose_policy(self, wanted: str | int | None) -> str:
+    def policy_of(self, agent: str) -> str | None:
+        """Return the policy that is paired with an agent, or else has its name.
+
+        The pairing comes first, since an agent may have the name of a policy that does not play it.
+        """
+        paired = (name for name, policy in self.policies.items() if agent in policy.agents)
+        return next(paired, agent if agent in self.policies else None)
+
+    @property
+    def shared_policy(self) -> str | None:
+        """The policy that played every agent, if the checkpoint had only one."""
+        (name, policy), *others = self.policies.items()
+        count = self.source.policy_count
+        return name if not others and (not policy.agents if count is UNSET else count == 1) else None
+
+    def choose_policy(self, wanted: object) -> str:
         """Return the id of the wanted policy, of the wanted agent's, or of the only one."""
         if wanted is None and len(self.policies) == 1:
             return next(iter(self.policies))
@@ -163,6 +179,11 @@ class Spec(_Part, frozen=True):
             raise Error(
                 "bad-argument",
                 f"There are several policies: set `policy` to one of {listing(self.policies)}.",
+            )
+        if isinstance(wanted, Mapping):
+            raise Error(
+                "bad-argument",
+                "A policy for each agent goes with an observation for each agent, and in Python with multi_agent=True.",
             )
         if isinstance(wanted, Integral) and not isinstance(wanted, bool):
             wanted = str(wanted)

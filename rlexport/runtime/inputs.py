@@ -6,6 +6,7 @@ A loaded policy and a remote one share these checks, so that they refuse the sam
 import math
 import numbers
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from rlexport.formats.spec import Spec
 
 # Up to this many numbers, plain Python beats the fixed cost of a NumPy call.
 _FEW = 48
+MAX_ID = 1024  # Characters in the id of an agent, an episode or a request, and in a model's name.
 
 
 def all_finite(array: Array) -> bool:
@@ -235,6 +237,23 @@ def check_exploration(spec: Spec, policy_id: str, explore: object, seed: object)
             f"This {spec.source.algorithm} policy has no distribution to sample "
             f"(it is {policy.distribution}). Leave `explore` off.",
         )
+
+
+def read_episode_id(episode_id: object) -> str | None:
+    if episode_id is None:
+        return None
+    return read_id(episode_id, "episode_id")
+
+
+def read_id(value: object, name: str) -> str:
+    """Return an id as text, as JSON's keys are."""
+    if isinstance(value, str | numbers.Integral) and not isinstance(value, bool):
+        with suppress(ValueError):  # Half a surrogate pair could not be sent back.
+            if len(text := str(value).encode().decode()) <= MAX_ID:
+                return text
+    raise Error(
+        "bad-argument", f"{name} must be an integer or text of up to {MAX_ID} characters, not {brief(value)}."
+    )
 
 
 def read_reward(reward: Any) -> Array:

@@ -1,6 +1,7 @@
 """The interface that a loaded policy and a remote one share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,7 +9,8 @@ from rlexport.errors import Error
 from rlexport.formats.spaces import Array, Space
 from rlexport.formats.spec import Spec, spec_to_json
 from rlexport.formats.summary import policy_rows, source_rows
-from rlexport.types import Action, Observation
+from rlexport.runtime.inputs import read_episode_id
+from rlexport.types import Action, ActionMask, Observation
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -24,19 +26,22 @@ class Decision:
 class Episode(ABC):
     """One episode's memory. Use it from one thread at a time. A step that fails changes nothing."""
 
-    def __init__(self, policy: "Policy", explore: bool, seed: int | None) -> None:
+    def __init__(self, policy: "Policy", explore: bool, seed: int | None, episode_id: str | None) -> None:
         self._policy, self._explore, self._seed = policy, explore, seed
+        self._id = read_episode_id(episode_id)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the state, so that a copy goes on from this step, apart from the original."""
-        return _resume, (self._policy, self._explore, self._seed, self.state)
+        return _resume, (self._policy, self._explore, self._seed, self.state, self._id)
 
     @abstractmethod
-    def act(self, obs: Observation, reward: float | None = None) -> Action:
+    def act(self, obs: Observation, reward: float | None = None, *, action_mask: ActionMask = None) -> Action:
         """Return the next action. `reward` is what the previous one earned."""
 
     @abstractmethod
-    def decide(self, obs: Observation, reward: float | None = None) -> Decision:
+    def decide(
+        self, obs: Observation, reward: float | None = None, *, action_mask: ActionMask = None
+    ) -> Decision:
         """Return the next action with the distribution's inputs and the value."""
 
     @property
@@ -55,8 +60,10 @@ def _to_gym(space: Space) -> Any:
     return to_gym(space)
 
 
-def _resume(policy: "Policy", explore: bool, seed: int | None, state: str | None) -> Episode:
-    episode = policy.episode(explore=explore, seed=seed)
+def _resume(
+    policy: "Policy", explore: bool, seed: int | None, state: str | None, episode_id: str | None = None
+) -> Episode:
+    episode = policy.episode(explore=explore, seed=seed, episode_id=episode_id)
     episode.state = state
     return episode
 
@@ -114,26 +121,54 @@ class Policy(ABC):
         """A copy of the weights, by name. A server does not hand them out."""
 
     @abstractmethod
-    def act(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Action:
+    def act(
+        self,
+        obs: Observation,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        action_mask: ActionMask = None,
+    ) -> Action:
         """Return the action for one observation, as `env.step` takes it."""
 
     @abstractmethod
-    def decide(self, obs: Observation, *, explore: bool = False, seed: int | None = None) -> Decision:
+    def decide(
+        self,
+        obs: Observation,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        action_mask: ActionMask = None,
+    ) -> Decision:
         """Return the action with the distribution's inputs and the value."""
 
     @abstractmethod
-    def act_batch(self, observations: Any, *, explore: bool = False, seed: int | None = None) -> list[Action]:
+    def act_batch(
+        self,
+        observations: Any,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        action_masks: Sequence[ActionMask] | None = None,
+    ) -> list[Action]:
         """Return one action for each observation. Row i of a seeded batch draws from (seed, i)."""
 
     @abstractmethod
     def decide_batch(
-        self, observations: Any, *, explore: bool = False, seed: int | None = None
+        self,
+        observations: Any,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        action_masks: Sequence[ActionMask] | None = None,
     ) -> list[Decision]:
         """Return one Decision for each observation."""
 
     @abstractmethod
-    def episode(self, *, explore: bool = False, seed: int | None = None) -> Episode:
-        """Start an episode. Any policy can; a stateful one must."""
+    def episode(
+        self, *, explore: bool = False, seed: int | None = None, episode_id: str | None = None
+    ) -> Episode:
+        """Start an episode. Any policy can; a stateful one must. A server that records notes `episode_id`."""
 
     def close(self) -> None:  # noqa: B027
         """Close any connections to a server. A later call opens new ones."""

@@ -72,9 +72,8 @@ class PolicyMapping:
         spec, stated = self._spec, self._stated(agent)
         if stated is not None or agent == SINGLE_AGENT or len(spec.policies) == 1:
             return spec.choose_policy(stated)
-        paired = [name for name, policy in spec.policies.items() if agent in policy.agents]
-        if paired or agent in spec.policies:  # An agent may have the name of a policy that does not play it.
-            return next(iter(paired), agent)
+        if (paired := spec.policy_of(agent)) is not None:
+            return paired
         fitting = [
             name for name, policy in spec.policies.items() if spaces and not policy_mismatches(spaces, policy)
         ]

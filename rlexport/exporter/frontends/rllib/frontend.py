@@ -172,6 +172,7 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
     source = Source(
         checkpoint=checkpoint.path.resolve().name,
         layout=checkpoint.layout,
+        policy_count=len({*checkpoint.policies, *checkpoint.unread_policies}),
         algorithm="+".join(dict.fromkeys(context.settings.algorithm for context in converted)),
         framework=framework(converted[0]),
         ray_version=checkpoint.ray_version,
