@@ -7,11 +7,16 @@ module that declares options imports nothing slow: `rlexport --help` loads them 
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Self, Union, get_args, get_origin
 
 from rlexport.errors import Error, brief
+
+_UNITS = {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)} | {
+    prefix + rest: 1024**power for power, prefix in enumerate("kmgt", 1) for rest in ("", "i", "ib")
+}
 
 
 class Option(NamedTuple):
@@ -107,6 +112,15 @@ class Options:
         if name in self._own():
             return getattr(self, name)
         return next(item._value(name) for item in self._nested().values() if name in item.declared())
+
+
+def read_size(text: object, total: int | None = None) -> int | None:
+    """Return the bytes in a size such as 2GiB or 500MB, or in a share of `total` such as 25%. Else None."""
+    found = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*(%|[a-z]+)\s*", str(text).lower())
+    number, unit = (float(found[1]), found[2]) if found else (0, "")
+    if unit == "%" and total is not None and 0 < number <= 100:
+        return int(total * number / 100)
+    return int(number * _UNITS[unit]) if unit in _UNITS and number > 0 else None
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

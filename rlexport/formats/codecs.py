@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -29,6 +29,11 @@ def encode_json(value: Any) -> bytes:
     data = _JSON_ENCODER.encode(value)
     # msgspec writes those numbers as null, so most values need no second look.
     return _JSON_ENCODER.encode(_spelled_out(value)) if b"null" in data else data
+
+
+def encode_json_lines(values: Iterable[Any]) -> bytes:
+    """Encode each value as a line. Numbers that JSON has no form for become null."""
+    return _JSON_ENCODER.encode_lines(values)
 
 
 def decode_json(data: bytes | str) -> Any:

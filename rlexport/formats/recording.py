@@ -9,7 +9,7 @@ import msgspec
 
 from rlexport.errors import Error, brief
 
-# A file is named after the time and the process that began it, so names sort by age.
+# A file is named after the time when it was begun, so names sort by age.
 FILE_PATTERN = "steps-*.jsonl"
 
 

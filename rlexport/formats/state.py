@@ -14,8 +14,9 @@ from rlexport.formats.spec import Spec
 
 # The layout's version, the artifact's id, a hash of the policy's id, and the steps taken so far.
 _HEADER = struct.Struct("<B8sIQ")
-# Layout 2 goes on with the two further fields of a State. It is written only where one of them is set.
-_MORE = struct.Struct("<Qd")
+# Layout 2 goes on with the two further fields of a State, and a hash of the ids of a multi-agent episode's agents.
+# It is written only where one of them is set.
+_MORE = struct.Struct("<QdI")
 _PLAIN, _LONG = 1, 2
 
 
@@ -34,10 +35,10 @@ class StateCodec:
         self._tensors = [(np.dtype(item.dtype), item.shape) for item in spec.policies[policy_id].state]
         self._size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self._tensors)
 
-    def encode(self, state: State) -> str:
-        if state.episode or state.pending_reward:
+    def encode(self, state: State, agents_hash: int = 0) -> str:
+        if state.episode or state.pending_reward or agents_hash:
             header = _HEADER.pack(_LONG, self._artifact, self._policy, state.step)
-            header += _MORE.pack(state.episode, state.pending_reward)
+            header += _MORE.pack(state.episode, state.pending_reward, agents_hash)
         else:
             header = _HEADER.pack(_PLAIN, self._artifact, self._policy, state.step)
         body = b"".join([header, *[array.tobytes() for array in state.arrays]])
@@ -57,7 +58,9 @@ class StateCodec:
         arrays, offset = [], _HEADER.size + (_MORE.size if layout == _LONG else 0)
         if len(body) != offset + self._size or step >= 2**63:
             raise _damaged()
-        episode, pending_reward = _MORE.unpack_from(body, _HEADER.size) if layout == _LONG else (0, 0.0)
+        episode, pending_reward, _ = _more(body)
+        if not math.isfinite(pending_reward):
+            raise _damaged()
         if pending_reward and not of_agent:
             raise Error(
                 "bad-state", "The state is of an agent that waits for its turn. Use it in a multi-agent step."
@@ -77,6 +80,14 @@ def policy_of(text: object, spec: Spec) -> str:
     """Return the id of the policy that began this episode. For another artifact's, any: its codec says so."""
     wanted = _HEADER.unpack_from(_checked_body(text))[2]
     return next((name for name in spec.policies if _hash(name) == wanted), next(iter(spec.policies)))
+
+
+def agents_hash_of(text: object) -> int:
+    return _more(_checked_body(text))[2]
+
+
+def _more(body: bytes) -> tuple[int, float, int]:
+    return _MORE.unpack_from(body, _HEADER.size) if body[0] == _LONG else (0, 0.0, 0)
 
 
 def _hash(policy_id: str) -> int:

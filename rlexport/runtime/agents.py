@@ -1,13 +1,13 @@
 """One step of a multi-agent episode, which `load` and the server share. Agents on one policy make one batch."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.spec import Spec
-from rlexport.formats.state import State, StateCodec, policy_of
+from rlexport.formats.state import State, StateCodec, agents_hash_of, policy_of
 from rlexport.runtime.inputs import read_id, read_reward
 from rlexport.runtime.runner import Runner, States, StepBatch, StepResult, overflow_error, overflowed_rows
 
@@ -108,7 +108,18 @@ def decode_agents(spec: Spec, codecs: Mapping[str, StateCodec], states: Mapping[
 
 
 def encode_agents(codecs: Mapping[str, StateCodec], agents: Agents) -> dict[str, str]:
-    return {agent: codecs[policy_id].encode(state) for agent, (policy_id, state) in agents.items()}
+    everyone = _hash(agents)
+    return {agent: codecs[policy_id].encode(state, everyone) for agent, (policy_id, state) in agents.items()}
+
+
+def are_all_agents(states: Mapping[str, object]) -> bool:
+    """Return whether these are the states of every agent that has acted. `decode_agents` has checked them."""
+    texts = {agent: text for agent, text in states.items() if text is not None}
+    return {agents_hash_of(text) for text in texts.values()} <= {_hash(texts), _hash(states)}
+
+
+def _hash(agents: Iterable[str]) -> int:
+    return zlib.crc32("\0".join(sorted(agents)).encode()) | 1
 
 
 class Group(NamedTuple):
@@ -143,9 +154,10 @@ class AgentsStep:
     ) -> None:
         self._before = before
         self._observations = observations_by_agent(observations)
+        self.agents = list(self._observations)
         self._masks = by_agent(masks, "action_masks")
         self._explore, self._seed, self._value = explore, seed, value
-        self._rewards = rewards_by_agent(rewards)
+        self.rewards = rewards_by_agent(rewards)
         self._has_rewards = rewards is not None
         # A mask under a misspelt id would leave the real agent unmasked.
         self._refuse_strangers("action_masks", self._masks, self._observations.keys() - self._masks.keys())
@@ -170,7 +182,7 @@ class AgentsStep:
         return agents
 
     def _earned(self, agent: str, state: State) -> float:
-        return state.pending_reward + self._rewards.get(agent, 0.0)
+        return state.pending_reward + self.rewards.get(agent, 0.0)
 
     def _refuse_strangers(self, name: str, given: Mapping[str, object], lacking: set[str]) -> None:
         strangers = lacking and [
@@ -185,11 +197,14 @@ class AgentsStep:
 
     def _group(self, runner: Runner, agents: list[str], episode: int) -> Group:
         runner.check_exploration(self._explore, self._seed)
-        first = runner.initial_state._replace(episode=episode)
-        states = [self._before[agent].state if agent in self._before else first for agent in agents]
+        states = [
+            self._before[agent].state if agent in self._before else runner.initial_state for agent in agents
+        ]
+        if episode:
+            states = [state._replace(episode=episode) for state in states]
         if runner.uses_reward:
-            lacking = {agent for agent in agents if agent in self._before and agent not in self._rewards}
-            self._refuse_strangers("rewards", self._rewards, lacking)
+            lacking = {agent for agent in agents if agent in self._before and agent not in self.rewards}
+            self._refuse_strangers("rewards", self.rewards, lacking)
         rewards = [
             self._earned(agent, state) if state.step and self._has_rewards else None
             for agent, state in zip(agents, states, strict=True)

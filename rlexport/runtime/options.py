@@ -4,19 +4,9 @@ import re
 from dataclasses import dataclass
 
 from rlexport.errors import Error, brief
-from rlexport.options import Options, option, require_choice
+from rlexport.options import Options, option, read_size, require_choice
 from rlexport.runtime.engines.registry import ENGINES
 
-_UNITS = {
-    "mb": 10**6,
-    "gb": 10**9,
-    "m": 2**20,
-    "g": 2**30,
-    "mi": 2**20,
-    "gi": 2**30,
-    "mib": 2**20,
-    "gib": 2**30,
-}
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 
 
@@ -71,12 +61,8 @@ class EngineOptions(Options):
 
 def read_cap(text: str, total: int) -> int:
     """Return the bytes that a size such as 2GiB or 25% allows, on a GPU with `total` bytes."""
-    found = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*(%|[a-z]+)\s*", str(text).lower())
-    number, unit = (float(found[1]), found[2]) if found else (0, "")
-    if unit == "%" and 0 < number <= 100:
-        return int(total * number / 100)
-    if unit in _UNITS and number > 0:
-        return min(total, int(number * _UNITS[unit]))
+    if (size := read_size(text, total)) is not None:
+        return min(total, size)
     raise Error(
         "bad-argument",
         f"gpu_memory must be a size or a share of the GPU, such as 2GiB, 500MB or 25%, not {brief(text)}.",

@@ -118,6 +118,7 @@ class Runner:
             raise Error(
                 "corrupt", f"The artifact's spec does not fit its graphs and weights: {error}."
             ) from error
+        self.state_bytes = sum(array.nbytes for array in self.initial_state.arrays)
         self._action_makers = [_action_maker(leaf) for _, leaf in leaves(self.spec.action_space)]
         self._nested_action = isinstance(self.spec.action_space, Dict | Tuple)
         self._noise_width = (

@@ -14,13 +14,20 @@ from rlexport.errors import Error, brief
 from rlexport.server.http import status as status_routes
 from rlexport.server.http.act import answer_act, answer_socket
 from rlexport.server.http.guards import Guard
-from rlexport.server.http.messages import as_error, error_body, error_response, json_response
+from rlexport.server.http.messages import (
+    REQUEST_ID_HEADER,
+    as_error,
+    error_body,
+    error_response,
+    json_response,
+    read_request_id,
+)
 from rlexport.server.http.openapi import openapi_document
 from rlexport.server.kserve import routes as kserve_routes
 from rlexport.server.options import ServerOptions
 from rlexport.server.page import routes as page_routes
 from rlexport.server.reports import Reporter
-from rlexport.server.service import Service
+from rlexport.server.service import REQUEST_ID_KEY, Service
 
 
 def create_app(options: ServerOptions, reporter: Reporter | None = None) -> "App":
@@ -36,7 +43,11 @@ class App:
         self._entry: ASGIApp = self._dispatch
         if origins := service.options.cors_origin:
             self._entry = CORSMiddleware(
-                self._dispatch, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["retry-after"]
+                self._dispatch,
+                origins,
+                ["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["retry-after", "x-request-id"],
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,11 +58,16 @@ class App:
             await (self._socket if scope["type"] == "websocket" else self._routes)(scope, receive, send)
             return
         start, path, status, route = perf_counter(), _own_path(scope), 200, "other"
+        if request_id := read_request_id(dict(scope["headers"])):
+            scope[REQUEST_ID_KEY], send = (
+                request_id.decode(errors="replace"),
+                partial(_echo, request_id, send),
+            )
         try:
             self._guard.check(scope, path)
             if path == "/act" and scope["method"] == "POST":
                 route = path
-                await answer_act(self.service, scope, receive, send)
+                status = await answer_act(self.service, scope, receive, send)
             else:
                 status = await self._route(scope, receive, send)
                 route = getattr(scope.get("route"), "path", route)
@@ -59,7 +75,7 @@ class App:
             response = error_response(as_error(error))
             status = response.status_code
             await response(scope, receive, send)
-        self.service.record(scope, route, status, start)
+        self.service.count(scope, route, status, start)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> int:
         status = 500
@@ -83,7 +99,7 @@ class App:
                 raise Error("not-found", "The WebSocket is at /ws.")
         except Error as error:
             response = error_response(error)
-            self.service.record(scope, "/ws", response.status_code, start)
+            self.service.count(scope, "/ws", response.status_code, start)
             await receive()
             if "websocket.http.response" in scope.get("extensions", {}):
                 # The server adds these.
@@ -93,6 +109,12 @@ class App:
                 await send({"type": "websocket.close", "code": 1008})
         else:
             await answer_socket(self.service, scope, receive, send)
+
+
+async def _echo(request_id: bytes, send: Send, message: Message) -> None:
+    if message["type"] == "http.response.start":
+        message = {**message, "headers": [*message["headers"], (REQUEST_ID_HEADER, request_id)]}
+    await send(message)
 
 
 def _routes(service: Service) -> FastAPI:

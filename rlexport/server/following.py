@@ -82,9 +82,7 @@ class Follower:
         return wanted
 
     def serving(self) -> Serving:
-        versions = {
-            str(item.model.folder): item.model.default.label for item in self._served.values() if item.fits
-        }
+        versions = {str(item.model.folder): item.model.shares for item in self._served.values() if item.fits}
         return Serving(versions, {str(path.path): {*path.layouts} for path in self._paths})
 
     def require_free_name(self, model: Model) -> None:
@@ -103,11 +101,13 @@ class Follower:
     def _require_as_siblings(self) -> None:
         """Refuse to answer beside workers that hold in memory what is no longer whole on disk."""
         ours = {str(model.folder): model for model in self.models.values()}
-        for folder, label in self.before.versions.items() if self.before.is_live else ():
-            if folder not in ours or ours[folder].has_failed(label):
-                raise Error(
-                    "not-found", f"The other workers serve version {label} of {folder}, which does not load."
-                )
+        for folder, shares in self.before.versions.items() if self.before.is_live else ():
+            for label in shares:
+                if folder not in ours or ours[folder].has_failed(label):
+                    raise Error(
+                        "not-found",
+                        f"The other workers serve version {label} of {folder}, which does not load.",
+                    )
 
 
 class _Watched:
@@ -290,11 +290,10 @@ class _Folder(_Watched):
     def _load(self) -> None:
         model, is_new = self.model, not self.model.loaded
         try:
+            siblings = self._follower.before.versions.get(str(self.path))
+            if siblings and is_new and self._follower.is_starting:
+                model.fall_back_to(siblings, self.versions)
             model.refresh(self.versions)
-        except Error:
-            if is_new and self._follower.is_starting:
-                model.fall_back_to(self._follower.before.versions.get(str(self.path)))
-            raise
         finally:
             if model.loaded and self.missing_since == math.inf:
                 if is_new and self._follower.is_starting:

@@ -11,6 +11,7 @@ from rlexport.server.reports import Series
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_VERSIONS = 64  # Of each model. Requests of those that answered least recently are no longer reported.
 _FAMILIES = {
     "requests": ("counter", "Requests and WebSocket messages answered."),
     "request_seconds": ("histogram", "Time from a request's headers to its reply."),
@@ -18,9 +19,12 @@ _FAMILIES = {
     "observations_out_of_bounds": ("counter", "Observations with a value outside its Box's bounds."),
     "queue_depth": ("gauge", "Observations that are waiting or running."),
     "reloads": ("counter", "Versions swapped in, and artifacts that failed to load."),
+    "space_changes": ("counter", "New versions whose spaces differ from the serving one's."),
+    "recorded_steps": ("counter", "Steps that were written to the recording, or dropped."),
     "model_workers": ("gauge", "Workers on which this version is the model's default."),
 }
 
+Names = tuple[str, str]  # A model and a version.
 # The family, the sample's suffix, the labels, and the value.
 Sample = tuple[str, str, dict[str, str], float]
 
@@ -54,21 +58,37 @@ class PolicyMetrics:
 
 class Metrics:
     def __init__(self) -> None:
-        self._requests: dict[tuple[str, str, int], _Histogram] = {}
+        self._requests: dict[tuple[str, Names, int], _Histogram] = {}
+        self._count = 0
+        self._answered: dict[Names, int] = {}  # The count at each one's last request.
         self._policies: dict[tuple[str, str], PolicyMetrics] = {}
         self.reloads: Counter[tuple[str, str]] = Counter()
+        self.space_changes: Counter[str] = Counter()
+        self.recorded: dict[str, int] = {}  # By outcome.
 
     def for_policy(self, model: str, policy: str) -> PolicyMetrics:
         return self._policies.setdefault((model, policy), PolicyMetrics())
 
-    def count_request(self, route: str, model: str, status: int, seconds: float) -> None:
+    def count_request(self, route: str, names: Names, status: int, seconds: float) -> None:
         """Count a request.
 
         The labels must come from the server's own short lists, never from a request.
         """
-        key = route, model, status
-        histogram = self._requests.get(key) or self._requests.setdefault(key, _Histogram(_SECONDS))
+        histogram = self._requests.get((route, names, status))
+        if histogram is None:
+            histogram = self._requests[route, names, status] = _Histogram(_SECONDS)
+            self._forget_versions(names[0])
         histogram.observe(seconds)
+        self._answered[names] = self._count = self._count + 1
+
+    def _forget_versions(self, model: str) -> None:
+        """Keep the series few, however many versions come and go."""
+        versions = sorted(
+            (names for names in self._answered if names[0] == model), key=self._answered.__getitem__
+        )
+        for names in versions[:-_VERSIONS]:
+            del self._answered[names]
+            self._requests = {key: item for key, item in self._requests.items() if key[1] != names}
 
     def counts(self, versions: dict[str, str]) -> dict[Series, float]:
         return _by_series(self._counts(versions))
@@ -77,8 +97,8 @@ class Metrics:
         return _by_series(self._gauges(versions))
 
     def _counts(self, versions: dict[str, str]) -> Iterator[Sample]:
-        for (route, model, status), latency in list(self._requests.items()):
-            labels = {"route": route, "model": model}
+        for (route, (model, version), status), latency in list(self._requests.items()):
+            labels = {"route": route, "model": model, "version": version}
             samples = list(latency.samples("request_seconds", labels))
             yield "requests", "_total", {**labels, "status": str(status)}, samples[-2][3]
             yield from samples
@@ -89,6 +109,9 @@ class Metrics:
         for model in {*versions, *(model for model, _ in list(self.reloads))}:
             for outcome in ("loaded", "failed"):
                 yield "reloads", "_total", {"model": model, "outcome": outcome}, self.reloads[model, outcome]
+            yield "space_changes", "_total", {"model": model}, self.space_changes[model]
+        for outcome, count in self.recorded.items():
+            yield "recorded_steps", "_total", {"outcome": outcome}, count
 
     def _gauges(self, versions: dict[str, str]) -> Iterator[Sample]:
         for (model, policy), counts in list(self._policies.items()):

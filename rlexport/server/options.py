@@ -6,8 +6,11 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from rlexport.errors import Error, brief
-from rlexport.options import Options, option
+from rlexport.options import Options, option, read_size
 from rlexport.runtime.options import EngineOptions
+from rlexport.storage.paths import as_url
+
+_LEAST_RECORD_BYTES = 1000
 
 
 @dataclass(frozen=True, repr=False)  # No repr, since it holds the key.
@@ -21,6 +24,16 @@ class ServerOptions(Options):
         1, "How often to look for new artifacts. 0 never does.", "SECONDS", low=0, has_variable=True
     )
     keep: int = option(1, "Earlier versions of a model that stay loaded.", "N", low=0, has_variable=True)
+    same_spaces: bool = option(
+        False, "Hold back a new version whose spaces differ, until the pin names it.", has_variable=True
+    )
+    record: str | None = option(None, "Write what is served to this folder.", "DIR", has_variable=True)
+    record_share: float = option(
+        1, "The share of episodes that are recorded.", "SHARE", low=0, high=1, has_variable=True
+    )
+    record_limit: str = option(
+        "1GiB", "The most that a recording takes. Its oldest steps make room.", "SIZE", has_variable=True
+    )
     api_key: str | None = option(None, "Require this key, except for health.", "KEY", has_variable=True)
     cors_origin: tuple[str, ...] = option(
         None, "Let this site's pages call the server. Repeatable.", "URL", repeatable=True, has_variable=True
@@ -43,11 +56,22 @@ class ServerOptions(Options):
         super().__post_init__()
         if self.api_key is not None and not self.api_key.strip():
             raise Error("bad-argument", "The API key is empty. Give one, or unset RLEXPORT_API_KEY.")
+        if self.record is not None and (not self.record or as_url(self.record)):
+            raise Error("bad-argument", "--record takes a local folder.")
+        if self.record_bytes < _LEAST_RECORD_BYTES:
+            raise Error(
+                "bad-argument",
+                f"--record-limit takes a size from 1kB up, such as 500MB or 2GiB, not {brief(self.record_limit)}.",
+            )
         self.set(
             api_key=self.api_key and self.api_key.strip(),
             cors_origin=tuple(map(_read_origin, _split(self.cors_origin))),
             allow_host=tuple(name.lower() for name in _split(self.allow_host)),
         )
+
+    @property
+    def record_bytes(self) -> int:
+        return read_size(self.record_limit) or 0
 
 
 @dataclass(frozen=True)

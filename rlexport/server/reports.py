@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rlexport.errors import Error
+from rlexport.formats.folders import Pin
 
 # The family, the sample's suffix, and its labels.
 Series = tuple[str, str, tuple[tuple[str, str], ...]]
@@ -20,7 +21,7 @@ Series = tuple[str, str, tuple[tuple[str, str], ...]]
 class Serving:
     """What a new worker must know to serve as the others do, where the disk alone no longer shows it."""
 
-    versions: dict[str, str] = field(default_factory=dict)  # The default one, by the model's folder.
+    versions: dict[str, Pin] = field(default_factory=dict)  # The current ones, by the model's folder.
     layouts: dict[str, set[str]] = field(default_factory=dict)  # By PATH.
     is_live: bool = False  # Whether a worker still serves this.
 

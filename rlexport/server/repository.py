@@ -1,4 +1,4 @@
-"""Finding the model, version and policy that a request means."""
+"""Finding the model and the version that a request means."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ from rlexport.errors import Error, brief, listing
 from rlexport.server.following import Follower
 from rlexport.server.health import Health
 from rlexport.server.metrics import Metrics
-from rlexport.server.model import Model, ServedPolicy, ServedVersion, Stored
+from rlexport.server.model import Model, ServedVersion, Stored
 from rlexport.server.options import ServerOptions
 from rlexport.server.reports import Serving
 
@@ -24,23 +24,30 @@ class Repository:
     def models(self) -> dict[str, Model]:
         return self.follower.models
 
-    def find_default(
-        self, model: str | None, version: str | None, policy: str | int | None, artifact: str | None
-    ) -> ServedPolicy | None:
-        """Return the policy if it is of a model's default version, which takes no waiting."""
-        known = self._model(model)
-        if known is None:
+    def find_current(
+        self, name: str | None, version: str | None, artifact: str | None, episode_id: str | None
+    ) -> ServedVersion | None:
+        """Return the version that answers if it is a model's default or its canary, which takes no waiting."""
+        model = self._model(name)
+        if model is None:
             return None
-        default = known.default
-        if version in (None, default.label, default.artifact) and artifact in (None, default.artifact):
-            return default.policy(policy)
+        if version is None and artifact is None:
+            return model.draw(episode_id)
+        for item in model.current:
+            if version in (None, item.label, item.artifact) and artifact in (None, item.artifact):
+                return item
         return None
 
+    def draw(self, name: str | None, version: str | None, episode_id: str | None) -> ServedVersion | None:
+        """Return the version for a new episode, unless the request names one."""
+        return self.find_current(name, None, None, episode_id) if version is None else None
+
     async def find(
-        self, model: str | None, version: str | None, policy: str | int | None, artifact: str | None = None
-    ) -> ServedPolicy:
-        found = self.find_default(model, version, policy, artifact)
-        return found or (await self.find_version(model, version, artifact)).policy(policy)
+        self, name: str | None, version: str | None, artifact: str | None, episode_id: str | None = None
+    ) -> ServedVersion:
+        """Return the version that answers a step."""
+        found = self.find_current(name, version, artifact, episode_id)
+        return found or await self.find_version(name, version, artifact)
 
     async def find_version(
         self, name: str | None, version: str | None = None, artifact: str | None = None

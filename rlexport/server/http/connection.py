@@ -16,6 +16,7 @@ from websockets.frames import CloseCode, Frame
 
 from rlexport.server.http.act import CONTENT_TYPES
 from rlexport.server.http.fast_path import MAX_HEAD_BYTES, REQUEST_LINE, FastPath
+from rlexport.server.http.messages import REQUEST_ID_HEADER
 
 MAX_HEADER_BYTES = 2**16
 MAX_FRAGMENTS = 2**14
@@ -98,13 +99,15 @@ class Connection(asyncio.Protocol):
 
     # From the fast path
 
-    def answer(self, status: int, binary: bool, body: bytes) -> None:
+    def answer(self, status: int, binary: bool, body: bytes, request_id: bytes | None) -> None:
         self._request = b""
         if self.is_closing():
             return
-        is_last, vary = self._fast_path.service.draining, self._fast_path.vary
+        is_last, more = self._fast_path.service.draining, self._fast_path.vary
+        if request_id:
+            more = b"%b: %b\r\n%b" % (REQUEST_ID_HEADER, request_id, more)
         closing = b"connection: close\r\n" if is_last else b""
-        self.write(_REPLY % (STATUS_LINE[status], closing, CONTENT_TYPES[binary], len(body), vary, body))
+        self.write(_REPLY % (STATUS_LINE[status], closing, CONTENT_TYPES[binary], len(body), more, body))
         if is_last:
             self.close()
         elif self._unread:
@@ -156,7 +159,7 @@ class Connection(asyncio.Protocol):
         if self._awaits_body:
             self.receiving_since = self.receiving_since or self.started
             return True
-        if not self._fast_path.take(self, data[start:end], head.binary):
+        if not self._fast_path.take(self, data[start:end], head):
             return False
         self._request, self._unread, self.receiving_since = data[:end], data[end:], None
         return True

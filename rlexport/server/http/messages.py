@@ -1,6 +1,7 @@
 """What all HTTP routes share: reading a body within its limit, and replying with JSON or an error."""
 
 import logging
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,10 @@ from starlette.types import Receive, Scope
 
 from rlexport.errors import Error, brief
 from rlexport.formats.codecs import encode_json
+from rlexport.runtime.inputs import MAX_ID
+
+REQUEST_ID_HEADER = b"x-request-id"
+_REQUEST_ID = re.compile(rb"[^\x00-\x1f\x7f]{1,%d}" % MAX_ID)
 
 
 class Body(NamedTuple):
@@ -50,6 +55,12 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> Body:
     if len(body) > limit:
         raise _too_large(limit)
     return Body(body, b"" if encoding == b"identity" else encoding, limit)
+
+
+def read_request_id(headers: dict[bytes, bytes]) -> bytes | None:
+    """Return the X-Request-Id header. One that is not fit to send back is ignored, since a proxy may have set it."""
+    given = headers.get(REQUEST_ID_HEADER)
+    return given if given and _REQUEST_ID.fullmatch(given) else None
 
 
 def _decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
@@ -108,6 +119,6 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
     return Response(encode_json(content), status, headers, "application/json")
 
 
-def error_response(error: Error) -> Response:
+def error_response(error: Error, more: Mapping[str, Any] | None = None) -> Response:
     status = status_of(error)
-    return json_response(error_body(error), status, _HEADERS.get(status))
+    return json_response({**error_body(error), **(more or {})}, status, _HEADERS.get(status))

@@ -10,7 +10,7 @@ from fastapi.openapi.utils import get_openapi
 from rlexport.formats.codecs import decode_json, encode_json
 from rlexport.formats.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple, leaves
 from rlexport.formats.spaces.sampling import sample
-from rlexport.server.model import ServedPolicy
+from rlexport.server.model import ServedPolicy, ServedVersion
 from rlexport.server.service import Service
 
 Schema = dict[str, Any]
@@ -23,7 +23,10 @@ _STATE = {
     "type": ["string", "null"],
     "description": "null starts an episode. From then on, the state of the previous reply.",
 }
+_STATES = "null starts an episode. From then on, the states of the previous reply."
+_TEXT = {"type": "string"}
 _REWARD = {"type": ["number", "null"], "description": "What the previous action earned."}
+_ID = {"type": ["string", "integer"]}
 _ERROR = {
     "title": "Error",
     "type": "object",
@@ -46,8 +49,11 @@ def openapi_document(api: FastAPI, service: Service) -> Schema:
             requests += _requests(policy, title, list(names), service.options.max_batch)
             replies += _replies(policy, title)
             examples |= _examples(policy, title, names)
+        title = f"{model.name}: agents"
+        requests.append(_agents_request(model.default, title, ["model"] if len(models) > 1 else []))
+        replies.append(_agents_reply(model.default, title))
     act = {
-        "summary": "The action for one observation, or for each of a batch",
+        "summary": "The action for one observation, or for each of a batch or of several agents",
         "description": "The body is JSON, or msgpack with `Content-Type: application/msgpack`. "
         "The WebSocket at /ws takes the same bodies.",
         "operationId": "act",
@@ -72,20 +78,14 @@ def _requests(policy: ServedPolicy, title: str, required: list[str], max_batch: 
     runner = policy.runner
     observation = _space_schema(runner.spec.observation_space)
     options: Schema = {
-        "model": {"enum": [policy.model]},
-        "version": {"type": "string", "description": "By default, the newest or the pinned one."},
+        **_options(policy.model),
         "policy": {"enum": [runner.bundle.policy_id, *runner.spec.agents]},
         "explore": {"type": "boolean"} if "explore" in runner.spec.graphs else {"enum": [False]},
-        "seed": {"type": "integer", "minimum": 0},
-        "include": _list({"enum": ["dist_inputs", "value", "logp"]}),
     }
-    one = {"observation": observation, "state": _STATE, "reward": _REWARD, **options}
-    many = {
-        "observations": {**_list(observation), "maxItems": max_batch},
-        "states": _list(_STATE),
-        "rewards": _list(_REWARD),
-        **options,
-    }
+    one = {"observation": observation, "state": _STATE, "reward": _REWARD, "episode_id": _ID}
+    one |= {} if runner.masks.refusal else {"action_mask": _mask(runner.masks.width)}
+    many = {f"{key}s": {**_list(schema), "maxItems": max_batch} for key, schema in one.items()} | options
+    one |= options
     needed_for_one = ["observation", "state"] if runner.stateful else ["observation"]
     return [
         _object(title, one, [*needed_for_one, *required]),
@@ -93,21 +93,66 @@ def _requests(policy: ServedPolicy, title: str, required: list[str], max_batch: 
     ]
 
 
+def _options(model: str) -> Schema:
+    return {
+        "model": {"enum": [model]},
+        "version": {"type": "string", "description": "By default, the newest or the pinned one."},
+        "explore": {"type": "boolean"},
+        "seed": {"type": "integer", "minimum": 0},
+        "include": _list({"enum": ["dist_inputs", "value", "logp"]}),
+        "request_id": _ID,
+    }
+
+
+def _mask(width: int) -> Schema:
+    flat = {"type": ["array", "null"], "items": {"enum": [0, 1]}, "minItems": width, "maxItems": width}
+    return {**flat, "description": "A 1 for each action that is allowed."}
+
+
+def _agents_request(version: ServedVersion, title: str, required: list[str]) -> Schema:
+    runners, policy = version.runners.values(), {"enum": list(version.runners)}
+    masks = [_mask(runner.masks.width) for runner in runners if not runner.masks.refusal]
+    fields = {
+        "observations": _by_agent(
+            {"anyOf": [_space_schema(runner.spec.observation_space) for runner in runners]}
+        ),
+        "states": {**_by_agent(_STATE), "type": ["object", "null"], "description": _STATES},
+        "rewards": _by_agent(_REWARD),
+        **({"action_masks": _by_agent({"anyOf": masks})} if masks else {}),
+        "episode_id": _ID,
+        "policy": {"anyOf": [policy, _by_agent(policy)]},
+        **_options(version.names[0]),
+    }
+    return _object(title, fields, ["observations", *required])
+
+
+def _agents_reply(version: ServedVersion, title: str) -> Schema:
+    actions = [_space_schema(runner.spec.action_space) for runner in version.runners.values()]
+    each = {
+        "actions": {"anyOf": actions},
+        "states": _TEXT,
+        "dist_inputs": _list(_NUMBER),
+        "values": _OPTIONAL_NUMBER,
+        "logps": _OPTIONAL_NUMBER,
+    }
+    fields = {key: _by_agent(schema) for key, schema in each.items()}
+    return _object(title, {**fields, "version": _TEXT, "request_id": _ID}, ["actions", "version"])
+
+
 def _replies(policy: ServedPolicy, title: str) -> list[Schema]:
-    action, text = _space_schema(policy.runner.spec.action_space), {"type": "string"}
     one = {
-        "action": action,
-        "state": text,
+        "action": _space_schema(policy.runner.spec.action_space),
+        "state": _TEXT,
         "value": _OPTIONAL_NUMBER,
         "logp": _OPTIONAL_NUMBER,
-        "version": text,
+        "version": _TEXT,
     }
     many = {f"{key}s": _list(schema) for key, schema in one.items()}
     return [
-        _object(title, {**one, "dist_inputs": _list(_NUMBER)}, ["action", "version"]),
+        _object(title, {**one, "dist_inputs": _list(_NUMBER), "request_id": _ID}, ["action", "version"]),
         _object(
             f"{title}: batch",
-            {**many, "dist_inputs": _list(_list(_NUMBER)), "version": text},
+            {**many, "dist_inputs": _list(_list(_NUMBER)), "version": _TEXT, "request_id": _ID},
             ["actions", "version"],
         ),
     ]
@@ -149,6 +194,10 @@ def _sequence(items: list[Schema]) -> Schema:
 
 def _list(item: Schema) -> Schema:
     return {"type": "array", "items": item}
+
+
+def _by_agent(item: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": item}
 
 
 def _object(title: str, properties: Schema, required: list[str]) -> Schema:

@@ -61,6 +61,7 @@ def _model(model: Model) -> dict[str, Any]:
         "name": model.name,
         "version": versions[0]["version"],
         "pinned": model.pinned,
+        "shares": model.shares,
         "versions": versions,
     }
 

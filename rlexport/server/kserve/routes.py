@@ -1,5 +1,7 @@
 """The routes under /v2."""
 
+from functools import partial
+
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
@@ -8,13 +10,16 @@ from rlexport.errors import Error, brief, listing
 from rlexport.formats.bounded import PIECE_BYTES
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import Tensor
+from rlexport.formats.state import State
 from rlexport.runtime.runner import Runner, StepBatch
 from rlexport.server.background import computing, decoding
 from rlexport.server.http.messages import json_response, read_body
-from rlexport.server.inference import LIGHT_ROWS, Part, check_batch_size, check_state_size, step_by_version
+from rlexport.server.inference.batch import Part, check_batch_size, check_state_size, step_by_version
+from rlexport.server.inference.request import LIGHT_ROWS
 from rlexport.server.kserve.tensors import (
     DATATYPES,
     HEADER_LENGTH,
+    STATE,
     Parameters,
     decode_request,
     encode_reply,
@@ -25,8 +30,9 @@ from rlexport.server.kserve.tensors import (
     read_step,
     row_artifacts,
 )
-from rlexport.server.model import ServedPolicy
-from rlexport.server.service import MODEL_KEY, Service
+from rlexport.server.model import ServedPolicy, ServedVersion
+from rlexport.server.recorder import Row
+from rlexport.server.service import NAMES_KEY, REQUEST_ID_KEY, Service
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -76,7 +82,8 @@ async def model_ready(request: Request, name: str, version: str | None = None) -
 @router.get(_VERSION, summary="A version's input and output tensors")
 async def model_metadata(request: Request, name: str, version: str | None = None) -> Response:
     service: Service = request.app.state.service
-    policy = await _find(service, name, version, None)
+    model, wanted = _split(service, name)
+    policy = _choose(await service.repository.find_version(model, version), wanted)
     metadata = {
         "name": name,
         "versions": service.repository.models[policy.model].labels,
@@ -100,14 +107,17 @@ async def infer(request: Request, name: str, version: str | None = None) -> Resp
         raise Error("bad-argument", "There must be inputs, all with the batch's size as their first axis.")
     check_batch_size(count := counts.pop(), service.options.max_batch)
     wanted = [item.name for item in asked.outputs or ()]
-    parameters = asked.parameters or Parameters()
+    parameters, masks = asked.parameters or Parameters(), tensors.pop("action_mask", None)
+    model, policy_id = _split(service, name)
+    if asked.id is not None:
+        request.scope[REQUEST_ID_KEY] = asked.id
 
     def select(rows: list[int]) -> dict[str, Array]:
         return tensors if len(rows) == count else {key: array[rows] for key, array in tensors.items()}
 
-    async def find(artifact: str | None) -> ServedPolicy:
-        policy = await _find(service, name, version, artifact)
-        request.scope[MODEL_KEY] = policy.model
+    def choose(served: ServedVersion) -> ServedPolicy:
+        policy = _choose(served, policy_id)
+        request.scope[NAMES_KEY] = policy.names
         return policy
 
     def prepare(runner: Runner, rows: list[int]) -> StepBatch:
@@ -119,6 +129,7 @@ async def infer(request: Request, name: str, version: str | None = None) -> Resp
             seed=parameters.seed,
             rows=rows,
             value=not wanted or "value" in wanted,
+            masks=None if masks is None else masks[rows],
         )
 
     def reply(parts: list[Part], order: Array) -> Response:
@@ -126,8 +137,32 @@ async def infer(request: Request, name: str, version: str | None = None) -> Resp
         return encode_reply(asked, name, parts[0].policy.version, _joined(outputs, order))
 
     is_heavy = is_heavy or count > LIGHT_ROWS
-    parts, order = await step_by_version(row_artifacts(tensors, count), find, prepare, is_heavy)
-    return await computing(is_heavy or parts[0].result.dist_inputs.size > PIECE_BYTES, reply, parts, order)
+    # A reply names one version, so all the episodes that a request begins get the same one.
+    drawn, find = (
+        service.repository.draw(model, version, None),
+        partial(service.repository.find, model, version),
+    )
+    artifacts = row_artifacts(tensors, count)
+    parts, order = await step_by_version(artifacts, lambda _: drawn, find, choose, prepare, is_heavy)
+    response = await computing(
+        is_heavy or parts[0].result.dist_inputs.size > PIECE_BYTES, reply, parts, order
+    )
+    if service.recorder:
+        for part in parts:
+            rows = _recorded_rows(select(part.rows), len(part.rows), request.scope.get(REQUEST_ID_KEY))
+            service.recorder.add(part.policy, part.batch, part.result, rows)
+    return response
+
+
+def _recorded_rows(tensors: dict[str, Array], count: int, request_id: str | None) -> list[Row]:
+    """Return what a recording notes. The `state` tensor counts the steps, and has no room to name the episode."""
+    steps = tensors[STATE.name][:, -1].tolist() if STATE.name in tensors else [None] * count
+    has_rewards = "reward" in tensors and tensors["reward"].size == count
+    rewards = tensors["reward"].ravel().tolist() if has_rewards else [None] * count
+    return [
+        Row(None if step is None else State(int(step), []), reward, None, request_id, None)
+        for step, reward in zip(steps, rewards, strict=True)
+    ]
 
 
 def _split(service: Service, name: str) -> tuple[str, str | None]:
@@ -139,10 +174,9 @@ def _split(service: Service, name: str) -> tuple[str, str | None]:
     return (model, policy) if colon and name not in service.repository.models else (name, None)
 
 
-async def _find(service: Service, name: str, version: str | None, artifact: str | None) -> ServedPolicy:
-    model, policy = _split(service, name)
-    served = await service.repository.find_version(model, version, artifact)
+def _choose(served: ServedVersion, policy: str | None) -> ServedPolicy:
     if policy is None and len(served.policies) > 1:
+        model = served.names[0]
         names = listing(f"{model}:{item}" for item in served.policies)
         raise Error("bad-argument", f"The model {brief(model)} has several policies. Ask for one of {names}.")
     return served.policy(policy)

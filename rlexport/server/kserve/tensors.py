@@ -16,7 +16,7 @@ from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, leaves, nest, tensor_dtype
 from rlexport.formats.spec import Tensor
 from rlexport.runtime.runner import Runner, States, StepResult
-from rlexport.server.inference import Name
+from rlexport.server.inference.request import Name
 
 HEADER_LENGTH = "inference-header-content-length"
 _DTYPES = {

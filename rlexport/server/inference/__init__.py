@@ -1,0 +1,1 @@
+"""Answering a request for actions, whichever transport carried it."""
