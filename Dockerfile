@@ -7,7 +7,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY rlexport rlexport
-RUN python -m venv /opt/rlexport && /opt/rlexport/bin/pip install ".[eval,remote]"
+RUN python -m venv /opt/rlexport && /opt/rlexport/bin/pip install ".[eval,remote]" s3fs gcsfs
 
 FROM build AS build-gpu
 # The release that the GPU check is written for. Its wheel on PyPI brings the libraries of CUDA 13, and the NVIDIA

@@ -3,20 +3,21 @@
 import io
 import re
 import shutil
+import stat
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 from rlexport.errors import Error, brief
+from rlexport.storage.stores import MAX_BYTES, MAX_DEPTH, MAX_FILES
 
-MAX_BYTES = 64 * 2**30
-MAX_FILES = 200_000
-MAX_DEPTH = 64
 # An archive may expand to this many times its size, or to the floor if that is more.
 MAX_RATIO, RATIO_FLOOR = 250, 2**28
 
 _SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
 _CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
+_UTF8_FLAG = 0x800
 
 
 def archive_stem(name: str) -> str | None:
@@ -41,6 +42,7 @@ class _Unpacker:
         self._folder, self._shown = folder, shown
         self._limit = min(MAX_BYTES, max(RATIO_FLOOR, MAX_RATIO * archive.stat().st_size))
         self._size = self._files = 0
+        self.links: list[str] = []
 
     def check(self, size: int) -> None:
         if size > self._limit or self._files > MAX_FILES:
@@ -80,8 +82,8 @@ class _Metered(io.RawIOBase):
         return data
 
 
-def unpack(archive: Path, folder: Path, name: str) -> None:
-    """Unpack an archive into a new folder.
+def unpack(archive: Path, folder: Path, name: str) -> list[str]:
+    """Unpack an archive into a new folder, and return the names of the links that were left out.
 
     `name` is what messages call the archive.
     """
@@ -112,6 +114,7 @@ def unpack(archive: Path, folder: Path, name: str) -> None:
             "corrupt",
             f"{shown} is truncated or damaged, or is no archive ({brief(str(error))}). Copy it again.",
         ) from error
+    return unpacker.links
 
 
 def _unzip(file: IO[bytes], unpacker: _Unpacker, shown: str) -> None:
@@ -129,8 +132,17 @@ def _unzip(file: IO[bytes], unpacker: _Unpacker, shown: str) -> None:
                     "Unpack it yourself and give the folder.",
                 )
         for member in members:
+            name = member.filename
+            if (
+                not member.flag_bits & _UTF8_FLAG
+            ):  # The zip of macOS and Linux writes UTF-8, and does not say so.
+                with suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            if stat.S_ISLNK(member.external_attr >> 16):
+                unpacker.links.append(name)
+                continue
             with archive.open(member) as content:
-                unpacker.write(member.filename, content)
+                unpacker.write(name, content)
 
 
 def _untar(stream: IO[bytes], unpacker: _Unpacker) -> None:
@@ -147,5 +159,7 @@ def _untar(stream: IO[bytes], unpacker: _Unpacker) -> None:
                 if original != unpacker.place(member.name):
                     with original.open("rb") as content:
                         unpacker.write(member.name, content)
+            elif member.islnk() or member.issym():
+                unpacker.links.append(member.name)
         while metered.read(2**20):  # The checksum is at the very end.
             pass

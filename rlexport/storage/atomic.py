@@ -61,6 +61,12 @@ def new_files(targets: Sequence[Path]) -> Iterator[list[Path]]:
                 stage.unlink()
 
 
+def remove_folder(folder: Path) -> None:
+    """Delete a folder, so that no reader sees half of it."""
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(_scratch_path(folder)), ignore_errors=True)
+
+
 def _recover(target: Path) -> None:
     """Finish or undo a replacement, and clear what killed runs left. A live run's folders are left alone."""
     aside = aside_path(target)

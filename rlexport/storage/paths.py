@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from rlexport.errors import Error, brief
 
@@ -11,6 +12,8 @@ StrPath = str | os.PathLike[str]
 
 # One slash is enough, since pathlib makes that of two. One letter is a Windows drive.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):/{1,2}(.*)", re.DOTALL)
+# The user and the password. A password may hold a slash, as AWS's do, where what follows the colon is no port.
+_LOGIN = re.compile(r"(?<=://)(?:[^/?@:\[]*:(?!\d*(?:[/?]|$)|:)[^@]*@(?:[^/?]*@)?|[^/?]*@)")
 
 
 def as_url(source: str | os.PathLike[str]) -> str | None:
@@ -19,9 +22,25 @@ def as_url(source: str | os.PathLike[str]) -> str | None:
     return f"{found[1].lower()}://{found[2]}" if found else None
 
 
-def without_secrets(source: str) -> str:
-    """Remove the password and the signature that a URL may carry."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", source, flags=re.DOTALL) if "://" in source else source
+def without_secrets(source: str, mark: str = "") -> str:
+    """Remove the password and the signature that a URL may carry, or put `mark` in their place."""
+    url = as_url(source)
+    if url is None and "://" not in source:
+        return source
+    address, _, query = _LOGIN.sub(mark and f"{mark}@", url or source).partition("?")
+    return f"{address}?{mark}" if mark and query else address
+
+
+def scrubbed(message: str, url: str) -> str:
+    """Remove this URL's secrets from someone else's message, and those of any other URL in it, such as a proxy's."""
+    message = re.sub(r"\w+://\S+", lambda found: without_secrets(found[0]), message)
+    login = next(iter(_LOGIN.findall(url)), "").removesuffix("@")
+    password, query = login.partition(":")[2], _LOGIN.sub("", url).partition("?")[2]
+    # A parser may have cut a password at a slash, and quote the piece. A short value is no signature.
+    pieces = [piece for piece in re.split(r"[/?#]|&?[\w-]+=", f"{password}/{query}") if len(piece) > 3]
+    for secret in filter(None, [login, password, query, *pieces]):
+        message = message.replace(secret, "***").replace(unquote(secret), "***")
+    return message
 
 
 def local_path(path: str | os.PathLike[str], user: str) -> Path:

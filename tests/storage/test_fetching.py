@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import stat
 import sys
 import tarfile
 import zipfile
@@ -100,6 +101,30 @@ def test_absolute_names_and_links_stay_inside(tmp_path):
         "soft/secret": b"changed",
     }
     assert (tmp_path / "secret").read_bytes() == b"secret"
+
+
+@both_kinds
+def test_a_link_is_named_as_one(tmp_path, name, caplog):
+    archive = write(
+        tmp_path / name, {"a": b"1"} if "zip" in name else {"a": b"1", "b": (tarfile.SYMTYPE, "a")}
+    )
+    if "zip" in name:
+        link = zipfile.ZipInfo("b")
+        link.external_attr = (stat.S_IFLNK | 0o777) << 16
+        with zipfile.ZipFile(archive, "a") as file:
+            file.writestr(link, "a")
+    assert contents(archive) == {"a": b"1"}
+    assert "holds links, which are never followed: 'b'" in caplog.text
+    with pytest.raises(Error, match=r"b is missing\n.*holds links"), fetched(archive):
+        raise Error("corrupt", "b is missing")
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("é模型", "utf-8"), ("éü", "cp437")])
+def test_a_name_in_a_zip_without_the_utf8_flag(tmp_path, name, encoding):
+    stored = name.encode(encoding)
+    archive = write(tmp_path / "run.zip", {"a/" + "x" * len(stored): b"1", "b": b"2"})
+    archive.write_bytes(archive.read_bytes().replace(b"a/" + b"x" * len(stored), b"a/" + stored))
+    assert contents(archive) == {f"a/{name}": b"1", "b": b"2"}
 
 
 @both_kinds

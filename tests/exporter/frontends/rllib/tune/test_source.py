@@ -1,7 +1,6 @@
 """Checkpoints in archives and object stores."""
 
 import shutil
-import socket
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
 from rlexport.exporter.frontends.rllib.tune.locate import locate
 from rlexport.exporter.frontends.rllib.tune.trials import fetched
+from tests.stores import local_s3, needs_s3
 
 
 def read(source, **choice):
@@ -25,34 +25,12 @@ def test_an_archived_experiment(copy_case, tmp_path, form):
 
 
 @pytest.fixture
-def s3(monkeypatch):
-    """A real S3 server on loopback, and a client that can reach nothing else."""
-    import fsspec
-    from moto.server import ThreadedMotoServer
-
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    for name, value in {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }.items():
-        monkeypatch.setenv(name, value)
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    store = fsspec.filesystem("s3")
-    store.mkdir("runs")
-    yield store
-    store.clear_instance_cache()
-    server.stop()
+def s3():
+    with local_s3("runs") as server:
+        yield server.fs
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
+@needs_s3
 def test_s3(s3, copy_case, tmp_path):
     best = copy_case("1.4.1-dqn-tf-pbt")
     experiment, expected = best.parents[2], read(best)
