@@ -6,13 +6,16 @@ import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from rlexport.cli.terminal import command_line, paragraph, print_summary, printable
 from rlexport.errors import Error
 from rlexport.exporter.options import ConvertOptions
+
+if TYPE_CHECKING:
+    from rlexport.storage.stores import Place
 
 
 def convert(
@@ -25,7 +28,7 @@ def convert(
             "--output",
             "-o",
             metavar="PATH",
-            help="The artifact's folder. By default it is named after the run.",
+            help="The artifact's folder or URL. By default it is named after the run.",
         ),
     ] = None,
     *,
@@ -39,10 +42,11 @@ def convert(
 ) -> None:
     from rlexport.exporter.convert import ASSUMPTION_WARNING, NOTE_WARNING
     from rlexport.storage.paths import local_path
+    from rlexport.storage.stores import output_place
 
     if every and (options.best or weights_only):
         raise Error("bad-argument", "--all can't be combined with --best or --weights-only.")
-    target = None if output is None else local_path(output, "-o")
+    target = None if output is None else output_place(output, "-o")
     options = replace(options, env=_environment(options.env))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
@@ -51,7 +55,8 @@ def convert(
         if weights_only:
             from rlexport.exporter.weights_only import write_weights
 
-            path, count = write_weights(checkpoint, target, options)
+            file = None if output is None else local_path(output, "--weights-only")
+            path, count = write_weights(checkpoint, file, options)
             print(
                 f"Wrote {count} tensors to {printable(str(path))}. They are as RLlib stored them, and no artifact."
             )
@@ -75,12 +80,12 @@ def _environment(name: str | None) -> Any:
     return made_env(name)
 
 
-def _convert_one(checkpoint: str, output: Path | None, options: ConvertOptions) -> None:
+def _convert_one(checkpoint: str, output: "Place | None", options: ConvertOptions) -> None:
     from rlexport.exporter.convert import convert_source
     from rlexport.formats.artifact import read_spec
 
     artifact = convert_source(checkpoint, output, options)
-    shown, spec = output or Path(os.path.relpath(artifact.path)), read_spec(artifact.path)
+    shown, spec = output or Path(os.path.relpath(artifact.path)), read_spec(output or artifact.path)
     print(printable(f"Converted {spec.source.checkpoint} to {shown} (id {spec.id})"))
     print_summary(spec.source, spec.policies)
     print(f"Next: {command_line('rlexport', 'serve', shown)}")

@@ -5,7 +5,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -17,11 +16,12 @@ from rlexport.exporter.convert import convert_source, require_outside
 from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo, list_checkpoints, no_checkpoint
 from rlexport.exporter.frontends.rllib.tune.trials import fetched
 from rlexport.exporter.options import ConvertOptions
-from rlexport.formats.artifact import read_spec, staged
+from rlexport.formats.artifact import is_unfinished_upload, read_spec, staged
 from rlexport.formats.spec import SPEC_FILE, Spec, network_id
+from rlexport.storage.stores import Location, Place, names_in
 
 
-def convert_all(source: str, output: Path | None, options: ConvertOptions) -> None:
+def convert_all(source: str, output: Place | None, options: ConvertOptions) -> None:
     """Convert every checkpoint below a path, to OUTPUT/TRIAL/ITERATION.
 
     One failure doesn't stop the rest. What is converted already is kept, so a second run goes on from there.
@@ -58,13 +58,16 @@ class _Model:
     overwrites checkpoints. So a version counts as a checkpoint's by the name and the time of its source.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self._folder = folder
-        self._taken = {int(path.name) for path in folder.glob("*") if re.fullmatch("[0-9]{1,18}", path.name)}
+        self._taken = {int(name) for name in _taken_names(folder) if re.fullmatch("[0-9]{1,18}", name)}
         self._earlier: dict[int, Spec] = {}  # What earlier runs wrote, until a checkpoint claims it.
         for number in sorted(self._taken):
-            with suppress(Error):
+            try:
                 self._earlier[number] = read_spec(folder / str(number))
+            except Error as error:
+                if isinstance(folder, Location) and error.code == "io":
+                    raise  # Going on would give its checkpoint a second version.
         self._last = -1
 
     def add(self, checkpoint: Path, wanted: int, options: ConvertOptions) -> bool:
@@ -98,8 +101,10 @@ class _Model:
     def _is_newer(self, number: int, checkpoint: Path) -> bool:
         """Return whether a version was written after the checkpoint's files last changed.
 
-        It goes by their ctime, which a copy can't carry over.
+        It goes by their ctime, which a copy can't carry over. A store has another clock, so it never tells.
         """
+        if isinstance(self._folder, Location):
+            return False
         try:
             files = [checkpoint, *checkpoint.rglob("*")]
             changed = max(path.stat().st_ctime_ns for path in files if not path.is_dir())
@@ -116,14 +121,24 @@ class _Model:
             return wanted
         return max(self._taken) + 1
 
-    def _claim(self, number: int) -> Path:
+    def _claim(self, number: int) -> Place:
         self._earlier.pop(number, None)
         self._taken.add(number)
         self._last = max(self._last, number)
         return self._folder / str(number)
 
 
-def _planned(found: list[CheckpointInfo], output: Path) -> Iterator[tuple[_Model, int, Path]]:
+def _taken_names(model: Place) -> list[str]:
+    """Return the names in a model's folder. That of an upload that stopped is free again."""
+    if isinstance(model, Path):
+        return names_in(model)
+    files: dict[str, list[str]] = {}
+    for version, _, name in (file.partition("/") for file in model.files()):
+        files.setdefault(version, []).append(name)
+    return [version for version, names in files.items() if not is_unfinished_upload(names)]
+
+
+def _planned(found: list[CheckpointInfo], output: Place) -> Iterator[tuple[_Model, int, Path]]:
     """Yield each checkpoint with its trial's folder and the number that it should get there.
 
     That is its iteration, or its position if the trial repeats one. `serve` reads them as models and versions.

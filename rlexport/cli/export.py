@@ -1,5 +1,6 @@
 """`rlexport export`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,10 +11,18 @@ from rlexport.errors import Error
 
 
 def export(
-    artifact: Annotated[str, Argument(help="An artifact: its folder, an archive or a URL.")],
+    artifact: Annotated[
+        str, Argument(help="An artifact or a folder of versions: a path, an archive or a URL.")
+    ],
     to: Annotated[Literal["onnx", "savedmodel"], Option(help="The format to write.")],
     output: Annotated[
-        Path, Option("--output", "-o", help="The .onnx file, or the folder of the SavedModel's versions.")
+        str,
+        Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="The .onnx file, or the folder of the SavedModel's versions. It may be a URL.",
+        ),
     ],
     policy: Annotated[
         str | None, Option(metavar="ID", help="The policy or agent, where there are several.")
@@ -30,9 +39,9 @@ def export(
     ] = False,
 ) -> None:
     from rlexport.formats.artifact import is_artifact, read_bundle
+    from rlexport.formats.fetching import fetched_artifact
     from rlexport.formats.graph_check import OPSET
-    from rlexport.storage.fetching import fetched
-    from rlexport.storage.paths import local_path
+    from rlexport.storage.stores import output_place
 
     if to == "savedmodel" and (graph or opset is not None or overwrite):
         raise Error(
@@ -40,23 +49,25 @@ def export(
             "--graph, --opset and --overwrite are for --to onnx. A SavedModel holds every graph, "
             "and each export adds a version.",
         )
-    output = local_path(output, "-o")
-    place = output.resolve()
-    if holder := next(filter(is_artifact, [place, *place.parents]), None):
+    target = output_place(output, "-o")
+    place, holder = target.resolve() if isinstance(target, Path) else target, None
+    with suppress(Error):  # Credentials may end at the folder that was named.
+        holder = next(filter(is_artifact, [place, *place.parents]), None)
+    if holder:
         raise Error(
-            "bad-argument", f"{output} is inside the artifact {holder}. Choose another output with -o."
+            "bad-argument", f"{target} is inside the artifact {holder}. Choose another output with -o."
         )
-    with fetched(artifact) as folder:
+    with fetched_artifact(artifact) as folder:
         bundle = read_bundle(folder, policy)
     if to == "onnx":
         from rlexport.targets.onnx_file import export_onnx
 
         opset = OPSET if opset is None else opset
-        model, manifest = export_onnx(bundle, output, graph=graph or "act", opset=opset, overwrite=overwrite)
+        model, manifest = export_onnx(bundle, target, graph=graph or "act", opset=opset, overwrite=overwrite)
     else:
         from rlexport.targets.saved_model import export_saved_model
 
-        model, manifest = export_saved_model(bundle, output)
+        model, manifest = export_saved_model(bundle, target)
     print(printable(f"Wrote {model}, which passes the probes."))
     print(printable(f"Its inputs, outputs, initial state and test vectors are in {manifest}"))
     for assumption in bundle.policy.assumptions:

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    path: Annotated[str, Argument(help="An artifact, a checkpoint, a trial or an experiment.")],
+    path: Annotated[
+        str, Argument(help="An artifact, a folder of versions, a checkpoint, a trial or an experiment.")
+    ],
     metric: Annotated[
         str | None, Option(help="The score to list for each checkpoint. By default, the mean return.")
     ] = None,
@@ -26,15 +28,21 @@ def inspect(
     ] = None,
     policy: Annotated[str | None, Option(help="The policy that --starter is for.")] = None,
 ) -> None:
+    from rlexport.cli.inspect_versions import show_versions
     from rlexport.errors import Error
     from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.formats.artifact import is_artifact
+    from rlexport.storage.fetching import source_place
     from rlexport.storage.paths import local_path
+    from rlexport.storage.stores import Location
 
     if policy is not None and starter is None:
         raise Error("bad-argument", "--policy chooses the policy for --starter. Give both, or neither.")
     target = None if starter is None else local_path(starter, "--starter")
+    place = source_place(path)
+    if isinstance(place, Location) and not target and show_versions(path, place, as_json):
+        return
     with fetched(path) as root:
         if target and is_artifact(root):
             raise Error(
@@ -46,7 +54,7 @@ def inspect(
             _show_artifact(root, as_json)
         elif len(found := list_checkpoints(root)) > 1:
             _show_experiment(path, root, found, metric, as_json)
-        else:
+        elif found or not show_versions(path, root, as_json):
             _show_checkpoint(path, root, as_json)
 
 

@@ -33,15 +33,21 @@ def serve(
     # Until it serves. Exiting this way removes the temporary files.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with suppress(SystemExit), ExitStack() as stack:
-        run(replace(options, paths=tuple(_prepare(path, options.strict, stack) for path in paths)), process)
+        run(replace(options, paths=tuple(_prepare(path, options, stack) for path in paths)), process)
     leave_if_looking()
 
 
-def _prepare(source: str, strict: bool, stack: ExitStack) -> Path:
-    """Return a folder that the server can read. A checkpoint is converted into a temporary one."""
+def _prepare(source: str, options: ServerOptions, stack: ExitStack) -> Path:
+    """Return a folder that the server can read.
+
+    Models at a URL are mirrored to a temporary one, which all workers share. A checkpoint is converted into one.
+    """
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.formats.folders import holds_models, is_empty
+    from rlexport.workflows.mirror import mirrored
 
+    if copy := mirrored(source, options.poll, stack):
+        return copy
     path = stack.enter_context(fetched(source))
     if holds_models(path) or is_empty(path):
         return path
@@ -51,4 +57,6 @@ def _prepare(source: str, strict: bool, stack: ExitStack) -> Path:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlexport-")))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ASSUMPTION_WARNING)  # The server logs them.
-        return convert(path, folder / (path.resolve().name.lstrip(".") or "policy"), strict=strict).path
+        return convert(
+            path, folder / (path.resolve().name.lstrip(".") or "policy"), strict=options.strict
+        ).path

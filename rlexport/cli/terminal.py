@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from rlexport.errors import Error, brief, shell_word
+from rlexport.storage.paths import without_secrets
 
 if TYPE_CHECKING:
     from rlexport.formats.spec import PolicySpec, Source
@@ -44,11 +45,14 @@ def print_json(value: object) -> None:
 
 
 def command_line(*words: object) -> str:
-    """Return a command that the user can paste into their shell. A path among the words is never an option."""
+    """Return a command that the user can paste into their shell. A path among the words is never an option.
+
+    Stars stand for a URL's password and signature.
+    """
     texts = (
         f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word) for word in words
     )
-    return " ".join(map(shell_word, texts))
+    return " ".join(shell_word(without_secrets(text, "***")) for text in texts)
 
 
 def print_summary(source: "Source", policies: "Mapping[str, PolicySpec]") -> None:

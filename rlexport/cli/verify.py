@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def verify(
-    artifact: Annotated[str, Argument(help="An artifact: a folder, an archive or a URL.")],
+    artifact: Annotated[
+        str, Argument(help="An artifact or a folder of versions: a path, an archive or a URL.")
+    ],
     against: Annotated[
         str | None,
         Option(
@@ -27,7 +29,7 @@ def verify(
     options: VerifyOptions,
 ) -> None:
     from rlexport.formats.artifact import check_files, read_bundle
-    from rlexport.storage.fetching import fetched
+    from rlexport.formats.fetching import fetched_artifact
     from rlexport.storage.paths import without_secrets
 
     if against is None and (options.python or options.code or options.wrappers or options.settings):
@@ -35,7 +37,7 @@ def verify(
             "bad-argument",
             "--python, --code, --wrappers and --set are for --against CHECKPOINT, which is missing.",
         )
-    with fetched(artifact) as folder:
+    with fetched_artifact(artifact, training=True) as folder:
         spec = check_files(folder)
         bundles = [read_bundle(folder, name, spec) for name in dict.fromkeys(policy or spec.policies)]
     shown = printable(without_secrets(artifact))

@@ -16,7 +16,8 @@ from rlexport.exporter.graph.writing import seal, write_graphs
 from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.artifact import Artifact, is_artifact, staged
 from rlexport.formats.spec import Source
-from rlexport.storage.paths import StrPath, local_path
+from rlexport.storage.paths import StrPath, without_secrets
+from rlexport.storage.stores import Location, Place, as_source, output_place, place_of
 from rlexport.types import Env, EnvSource, KerasModel, Spaces
 
 ASSUMPTION_WARNING = "rlexport assumes"
@@ -45,7 +46,7 @@ def convert(
 
     Args:
         checkpoint: A file, a folder, an archive or an fsspec URL; or a Keras model, saved or live.
-        output: The artifact's folder. By default it is named after the run, in the current folder.
+        output: The artifact's folder or URL. By default it is named after the run, in the current folder.
         policies: The policies to convert. By default, all.
         spaces: For a checkpoint that records none: {"observation": space, "action": space}, or that by
             policy id, or a JSON file with either. A space is in the spec's form, or Gymnasium's.
@@ -67,25 +68,34 @@ def convert(
     return convert_source(checkpoint, output, ConvertOptions.gather(locals()))
 
 
-def convert_source(checkpoint: Any, output: StrPath | None, options: ConvertOptions) -> Artifact:
-    target = None if output is None else local_path(output, "The output")
+def convert_source(checkpoint: Any, output: StrPath | Location | None, options: ConvertOptions) -> Artifact:
+    target = None if output is None else output_place(output, "The output")
     with (
         fetched(checkpoint)
         if isinstance(checkpoint, str | os.PathLike)
         else nullcontext(checkpoint) as source
     ):
         if isinstance(source, Path) and is_artifact(source):
-            raise Error("bad-argument", f"{checkpoint} is an artifact already. Load or serve it as it is.")
+            shown = without_secrets(os.fspath(checkpoint))
+            raise Error("bad-argument", f"{shown} is an artifact already. Load or serve it as it is.")
         ir = find_frontend(source).load(source, options)
         _report(ir, options.strict)
         target = target or _default_output(ir.source, ir.path)
         if ir.path:
-            require_outside(ir.path, target)
+            require_outside(_original(ir.path, source, checkpoint), target)
         with staged(target, overwrite=options.overwrite) as stage:
             draft = write_graphs(stage, ir)
             del ir  # It holds the whole checkpoint, and probing needs the memory.
             seal(stage, draft)
-    return Artifact(target)
+    return Artifact(as_source(target))
+
+
+def _original(path: Path, copy: Any, given: Any) -> Place:
+    """Return where a path in the source's local copy lies in its store, if it came from one."""
+    place = place_of(given, "Reading") if isinstance(copy, Path) else path
+    if isinstance(place, Path):
+        return path
+    return place / "/".join(path.relative_to(copy).parts) if path.is_relative_to(copy) else place
 
 
 def _default_output(source: Source, checkpoint: Path | None) -> Path:
@@ -100,9 +110,11 @@ def _default_output(source: Source, checkpoint: Path | None) -> Path:
     return Path(name)
 
 
-def require_outside(checkpoint: Path, target: Path) -> None:
-    inner, outer = target.resolve(), checkpoint.resolve()
-    if inner.is_relative_to(outer) or outer.is_relative_to(inner):
+def require_outside(checkpoint: Place, target: Place) -> None:
+    one, other = (
+        place.resolve() if isinstance(place, Path) else Path(str(place)) for place in (target, checkpoint)
+    )
+    if one.is_relative_to(other) or other.is_relative_to(one):
         raise Error(
             "bad-argument",
             f"The output {target} and the checkpoint {checkpoint} lie one inside the other, and a checkpoint is "

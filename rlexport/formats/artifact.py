@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors
 import safetensors.numpy
 
@@ -23,23 +25,33 @@ from rlexport.formats.spec import (
     PolicySpec,
     Spec,
     decode_spec,
+    encode_spec,
     spec_to_json,
 )
 from rlexport.storage.atomic import new_folder
-from rlexport.storage.paths import StrPath, aside_path, local_path
+from rlexport.storage.paths import StrPath, aside_path
+from rlexport.storage.stores import Location, Place, as_source, files_below, place_of, read_start
 
 MAX_SPEC_BYTES = 2**28
 
 
 class Artifact(os.PathLike[str]):
-    """A converted checkpoint on disk. It can stand wherever a path can."""
+    """A converted checkpoint, on disk or at a URL. It can stand wherever its path or its URL can."""
 
     def __init__(self, path: StrPath) -> None:
-        self._path = local_path(path, "An Artifact").absolute()
+        place = place_of(path, "An Artifact")
+        self._path = place.absolute() if isinstance(place, Path) else place
         self._spec = read_spec(self._path)
 
     @property
     def path(self) -> Path:
+        """Its folder. One in a store has none, and `os.fspath` gives its URL."""
+        if isinstance(self._path, Location):
+            raise Error(
+                "bad-argument",
+                f"The artifact at {self._path!r} has no local path. Pass the Artifact itself, or its URL, which "
+                "os.fspath gives.",
+            )
         return self._path
 
     @property
@@ -53,9 +65,10 @@ class Artifact(os.PathLike[str]):
         return spec_to_json(self._spec)
 
     def __fspath__(self) -> str:
-        return str(self._path)
+        return os.fspath(as_source(self._path))
 
-    __str__ = __fspath__
+    def __str__(self) -> str:
+        return str(self._path)
 
     def __repr__(self) -> str:
         return f"Artifact({str(self._path)!r})"
@@ -76,16 +89,19 @@ class Bundle:
         return self.spec.policies[self.policy_id]
 
 
-def is_artifact(folder: Path) -> bool:
+def is_artifact(folder: Place) -> bool:
     """Return whether the folder says that it is one, damaged or not."""
     try:
-        with open(folder / SPEC_FILE, "rb") as file:
-            return f'"{FORMAT}"'.encode() in file.read(MAX_SPEC_BYTES)
+        return f'"{FORMAT}"'.encode() in (read_start(folder / SPEC_FILE, MAX_SPEC_BYTES) or b"")
     except OSError:
         return False
 
 
-def read_spec(folder: Path) -> Spec:
+def read_spec(folder: Place) -> Spec:
+    if isinstance(folder, Location):
+        if (data := read_start(folder / SPEC_FILE, MAX_SPEC_BYTES)) is None:
+            raise Error("not-found", f"There is no artifact at {folder!r}: it has no {SPEC_FILE}.")
+        return decode_spec(data, str(folder / SPEC_FILE))
     path = folder / SPEC_FILE
     try:
         if not path.is_file():
@@ -110,12 +126,12 @@ def read_bundle(folder: Path, policy_id: str | int | None, spec: Spec | None = N
     return Bundle(spec, policy_id, weights, graphs, read_file(folder, spec, f"{policy.folder}/{PROBES_FILE}"))
 
 
-def check_files(folder: Path) -> Spec:
+def check_files(folder: Path, *, training: bool = True) -> Spec:
     """Check every file of every policy, and the training weights unless they were left behind."""
     spec = read_spec(folder)
     for policy_id in spec.policies:
         read_bundle(folder, policy_id, spec)
-    if (folder / TRAINING_FILE).exists():
+    if training and (folder / TRAINING_FILE).exists():
         read_file(folder, spec, TRAINING_FILE)
     return spec
 
@@ -174,13 +190,44 @@ _OWN_FILES = {SPEC_FILE, WEIGHTS_FILE, PROBES_FILE, TRAINING_FILE, "act.onnx", "
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
-def staged(target: Path, *, overwrite: bool) -> AbstractContextManager[Path]:
-    """Yield an empty folder for an artifact, which takes the place of `target` if the block succeeds."""
-    return new_folder(target, lambda folder: _check_target(folder, overwrite))
+def staged(target: Place, *, overwrite: bool) -> AbstractContextManager[Path]:
+    """Yield an empty folder for an artifact, which takes the place of `target` if the block succeeds.
+
+    To a store the spec goes last, so that no reader takes half an artifact for one.
+    """
+
+    def check(folder: Place) -> None:
+        _check_target(folder, overwrite)
+
+    if isinstance(target, Path):
+        return new_folder(target, check)
+    from rlexport.storage.uploading import uploaded_folder
+
+    return uploaded_folder(target, check, first=PROBES_FILE, last=SPEC_FILE)
 
 
-def _check_target(target: Path, overwrite: bool) -> None:
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+def amend_source(folder: Path, **facts: Any) -> None:
+    """Add to the source of an artifact that nobody reads yet. Its id stays."""
+    spec = read_spec(folder)
+    source = msgspec.structs.replace(spec.source, **facts)
+    (folder / SPEC_FILE).write_bytes(encode_spec(msgspec.structs.replace(spec, source=source)))
+
+
+def is_unfinished_upload(files: Collection[str]) -> bool:
+    """Return whether a folder's files are what an upload left that stopped: its first, and no spec."""
+    names = {file.rpartition("/")[2] for file in files}
+    in_place = all(file.count("/") == (file != TRAINING_FILE) for file in files)
+    return PROBES_FILE in names and names <= _OWN_FILES - {SPEC_FILE} and in_place
+
+
+def _is_free(target: Place) -> bool:
+    if isinstance(target, Location):
+        return not (files := target.files()) or is_unfinished_upload(files)
+    return not target.exists() or (target.is_dir() and not any(target.iterdir()))
+
+
+def _check_target(target: Place, overwrite: bool) -> None:
+    if _is_free(target):
         return
     if not is_artifact(target):
         raise Error(
@@ -191,11 +238,7 @@ def _check_target(target: Path, overwrite: bool) -> None:
         raise Error(
             "exists", f"{target} exists. Replace it with --overwrite, or choose another output with -o."
         )
-    foreign = [
-        path.relative_to(target).as_posix()
-        for path in target.rglob("*")
-        if not path.is_dir() and path.name not in _OWN_FILES | _LITTER
-    ]
+    foreign = [name for name in files_below(target) if name.rpartition("/")[2] not in _OWN_FILES | _LITTER]
     if foreign:
         raise Error(
             "exists",

@@ -3,11 +3,14 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.spec import SPEC_FILE
 from rlexport.storage.paths import aside_path
+from rlexport.storage.stores import Location, Place, read_start
 
 PIN_FILE = "pin"
 _MAX_PIN_BYTES = 2**12
@@ -16,6 +19,7 @@ _WEIGHT = re.compile(r"[0-9]{1,30}(\.[0-9]*)?|\.[0-9]+")
 
 Pin = dict[str, float]  # Each version's share of the new episodes, the largest first.
 Stamp = tuple[tuple[int, ...], ...]
+Folder = TypeVar("Folder", Path, Location, Place)
 
 
 def holds_models(path: Path) -> bool:
@@ -34,12 +38,42 @@ def misplaced(model: Path) -> list[Path]:
     return [path for path in others if find_versions(path)]
 
 
-def find_versions(model: Path) -> dict[str | None, Path]:
+def find_versions(model: Folder) -> dict[str | None, Folder]:
     """Return each version's folder, newest first. An artifact that is itself the model has no version name."""
+    if isinstance(model, Location):
+        return _listed_versions(model, listed_artifacts(model.files()))
     if _has_spec(model):
         return {None: model}
     found = [child for child in _children(model) if _VERSION.fullmatch(child.name) and _has_spec(child)]
     return {child.name: child for child in sorted(found, key=lambda child: version_number(child.name))[::-1]}
+
+
+def find_models(folder: Folder) -> dict[str, dict[str | None, Folder]]:
+    """Return the versions of each model in a folder of models."""
+    if isinstance(folder, Location):
+        inside: dict[str, list[str]] = {}
+        for model, _, rest in (name.partition("/") for name in listed_artifacts(folder.files()) if name):
+            inside.setdefault(model, []).append(rest)
+        models = {model: _listed_versions(folder / model, names) for model, names in inside.items()}
+    else:
+        models = {child.name: find_versions(child) for child in _children(folder)}
+    return {name: versions for name, versions in models.items() if versions}
+
+
+def listed_artifacts(files: Iterable[str]) -> list[str]:
+    """Return the artifacts among a folder's files, as far down as a server looks. The folder itself is ""."""
+    found = {folder for folder, _, name in (file.rpartition("/") for file in files) if name == SPEC_FILE}
+    if "" in found:
+        return [""]
+    visible = (name for name in found if re.fullmatch(r"[^./][^/]*(/[^./][^/]*)?", name))
+    return sorted(name for name in visible if name.rpartition("/")[0] not in found)
+
+
+def _listed_versions(model: Location, artifacts: list[str]) -> dict[str | None, Location]:
+    if "" in artifacts:
+        return {None: model}
+    labels = sorted(filter(_VERSION.fullmatch, artifacts), key=version_number)
+    return {label: model / label for label in reversed(labels)}
 
 
 def version_number(label: str) -> tuple[int, ...]:
@@ -54,16 +88,17 @@ def match_version(wanted: str, labels: list[str]) -> str | None:
     return next((label for label in labels if number and version_number(label) == number), None)
 
 
-def read_pin(model: Path, labels: list[str]) -> Pin:
+def read_pin(model: Place, labels: list[str]) -> Pin:
     """Return the model's pin, which is empty if it has none."""
     path = model / PIN_FILE
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_PIN_BYTES)
-    except FileNotFoundError:
-        return {}
+        data = read_start(path, _MAX_PIN_BYTES)
     except OSError as error:
         raise Error("io", f"{path} can't be read: {error.strerror}.") from error
+    return {} if data is None else decode_pin(data, labels, path)
+
+
+def decode_pin(data: bytes, labels: list[str], path: Place) -> Pin:
     text = data.decode(json.detect_encoding(data), "replace").strip()
     # A line for each version, as in "7 90" or "7: 90%". Pairs may also stand on one line, or be a JSON object.
     words = re.findall(r"""[^\s,;:=%{}"']+""", text)

@@ -137,6 +137,12 @@ class Source(_Part, frozen=True):
     ignored: dict[str, int] = {}
     notes: tuple[str, ...] | UnsetType = UNSET  # On the files, checkpoints and policies that were left out.
     policy_count: int | UnsetType = UNSET  # How many the checkpoint has, converted or not.
+    # What `--best` or `watch` knew: the trial's bare name, the environment steps that it had trained for, and the
+    # metric that decided with its value.
+    trial: str | UnsetType = UNSET
+    steps: int | UnsetType = UNSET
+    metric: str | UnsetType = UNSET
+    score: float | UnsetType = UNSET
 
 
 class File(_Part, frozen=True):

@@ -25,7 +25,14 @@ def source_rows(source: Source) -> Rows:
     ignored = ", ".join(
         f"{count} {kind if count == 1 else _plural(kind)}" for kind, count in source.ignored.items()
     )
-    rows = [("source", trained), ("ignored", ignored), *(("note", note) for note in source.notes or ())]
+    trained += "" if source.steps is UNSET else f", after {source.steps:,} steps"
+    rows = [
+        ("source", trained),
+        ("trial", source.trial or ""),
+        ("score", "" if source.score is UNSET else f"{source.score:.6g} ({source.metric})"),
+        ("ignored", ignored),
+        *(("note", note) for note in source.notes or ()),
+    ]
     return [(label, text) for label, text in rows if text]
 
 

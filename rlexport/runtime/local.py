@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle, decode_tensors, read_bundle, read_spec
 from rlexport.formats.spaces import Array
-from rlexport.formats.spec import WEIGHTS_FILE
+from rlexport.formats.spec import SPEC_FILE, WEIGHTS_FILE
 from rlexport.runtime.agents import AgentPolicies, Agents, AgentsStep, by_agent, decode_agents, encode_agents
 from rlexport.runtime.multi_agent import Masks, MultiAgentEpisode, MultiAgentPolicy, Observations, Rewards
 from rlexport.runtime.options import EngineOptions
@@ -60,7 +60,8 @@ def load(
     """Open an artifact's policy, after checking its files and replaying its probes.
 
     Args:
-        artifact: An artifact's folder, a zip or tar archive of one, or an fsspec URL of either.
+        artifact: An artifact's folder, a zip or tar archive of one, or an fsspec URL of either. Of a folder
+            of versions, it takes the one that `serve` would.
         policy: A policy's or an agent's id. Needed only where there are several. With `multi_agent`, the policy
             of every agent, or a dict that gives some agents theirs. By default each has the one that trained with it.
         multi_agent: Open all the policies, for steps with an observation for each agent.
@@ -80,20 +81,20 @@ def load(
 
 def fetch_bundles(artifact: StrPath) -> dict[str, Bundle]:
     """Return every policy's files."""
-    from rlexport.storage.fetching import fetched
+    from rlexport.formats.fetching import fetched_artifact
 
-    with fetched(artifact) as folder:
+    with fetched_artifact(artifact) as folder:
         spec = read_spec(folder)
         return {name: read_bundle(folder, name, spec) for name in spec.policies}
 
 
 def fetch_bundle(artifact: StrPath, policy: Any) -> Bundle:
     # Spares the usual case the imports that fetching takes.
-    if os.path.isdir(artifact) and not as_url(artifact):
+    if not as_url(artifact) and os.fspath(artifact) and os.path.isfile(os.path.join(artifact, SPEC_FILE)):
         return read_bundle(Path(artifact), policy)
-    from rlexport.storage.fetching import fetched
+    from rlexport.formats.fetching import fetched_artifact
 
-    with fetched(artifact) as folder:
+    with fetched_artifact(artifact) as folder:
         return read_bundle(folder, policy)
 
 

@@ -18,13 +18,15 @@ from rlexport.runtime.engines.program import read_tensor
 from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import replay_probes
 from rlexport.storage.atomic import new_files
+from rlexport.storage.stores import Location, Place
+from rlexport.storage.uploading import uploaded_files
 from rlexport.targets.manifest import encode_manifest, graph_entry
 from rlexport.targets.opsets import OLDEST_OPSET, lower_opset
 
 
 def export_onnx(
-    bundle: Bundle, output: Path, *, graph: GraphName = "act", opset: int = OPSET, overwrite: bool = False
-) -> list[Path]:
+    bundle: Bundle, output: Place, *, graph: GraphName = "act", opset: int = OPSET, overwrite: bool = False
+) -> Sequence[Place]:
     """Write a graph as one ONNX file beside its manifest, and return both paths.
 
     The graph has passed the probes in the form that it is written.
@@ -33,16 +35,23 @@ def export_onnx(
         raise Error("bad-argument", f"--opset must be from {OLDEST_OPSET} to {OPSET}, not {opset}.")
     if graph not in bundle.graphs:
         raise Error("not-found", f"This policy has no {graph} graph, only {listing(bundle.graphs)}.")
-    if output.suffix.lower() != ".onnx":
+    if Path(output.name).suffix.lower() != ".onnx" or (isinstance(output, Location) and not output.parents):
         raise Error(
             "bad-argument", f"The output must be a file whose name ends in .onnx, not {brief(str(output))}."
         )
-    paths = [output, output.with_suffix(".json")]
+    manifest = f"{Path(output.name).stem}.json"
+    paths: Sequence[Place]
+    if isinstance(output, Location):
+        paths = stored = [output, output.parents[0] / manifest]
+        staged = uploaded_files(stored)
+    else:
+        paths = local = [output, output.with_name(manifest)]
+        staged = new_files(local)
     _check_free(paths, overwrite)
     data = _self_contained(bundle, graph, opset)
     engine = OnnxRuntimeEngine(replace(bundle, graphs={graph: data}), EngineOptions(threads=1))
     replay_probes(bundle, engine, [graph])
-    with new_files(paths) as (model_file, manifest_file):
+    with staged as (model_file, manifest_file):
         model_file.write_bytes(data)
         manifest_file.write_bytes(encode_manifest(bundle, opset=opset, **graph_entry(bundle, graph)))
     return paths
@@ -86,11 +95,11 @@ def _inline_weights(graph: ir.Graph, weights: bytes, size: int) -> None:
                 node.attributes.add(ir.AttrTensor(item.name, inlined(item.value)))
 
 
-def _check_free(paths: Sequence[Path], overwrite: bool) -> None:
+def _check_free(paths: Sequence[Place], overwrite: bool) -> None:
     for path in paths:
-        if os.path.isdir(path):
+        if path.is_dir():
             raise Error("exists", f"{path} is a folder. Choose another output with -o.")
-        if os.path.lexists(path) and not overwrite:
+        if not overwrite and (path.exists() if isinstance(path, Location) else os.path.lexists(path)):
             raise Error(
                 "exists", f"{path} exists. Replace it with --overwrite, or choose another output with -o."
             )

@@ -16,22 +16,29 @@ from rlexport.runtime.engines.on_tensorflow import tf
 from rlexport.runtime.engines.on_tensorflow.graph import eagerly, trace
 from rlexport.runtime.probes import replay_probes
 from rlexport.storage.atomic import new_folder
+from rlexport.storage.stores import Location, Place, names_in
+from rlexport.storage.uploading import uploaded_folder
 from rlexport.targets.manifest import encode_manifest, graph_entry
 
 _SIGNATURES: dict[GraphName, str] = {"act": "serving_default", "explore": "explore", "value": "value"}
 # TensorFlow leaves this folder to others.
-_MANIFEST = Path("assets.extra", "rlexport.json")
+_MANIFEST = "assets.extra/rlexport.json"
+_GRAPH = "saved_model.pb"
 
 
-def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
+def export_saved_model(bundle: Bundle, output: Place) -> Sequence[Place]:
     """Write the next version of a SavedModel, and return its folder and its manifest.
 
     It has been loaded again, and has passed the probes.
     """
     logging.getLogger("absl").addFilter(_worth_logging)
     target = output / str(_next_version(output))
+    if isinstance(target, Location):
+        staged = uploaded_folder(target, _require_absent, last=_GRAPH)
+    else:
+        staged = new_folder(target, _require_absent)
     try:
-        with new_folder(target, _require_absent) as stage:
+        with staged as stage:
             (stage / _MANIFEST).parent.mkdir()
             with eagerly(), tf.device("/CPU:0"):
                 _save(bundle, stage)
@@ -43,23 +50,22 @@ def export_saved_model(bundle: Bundle, output: Path) -> list[Path]:
     return [target, target / _MANIFEST]
 
 
-def _require_absent(version: Path) -> None:
+def _require_absent(version: Place) -> None:
     if version.exists():
         raise Error("exists", f"Something else has just written {version}. Export again.")
 
 
-def _next_version(output: Path) -> int:
-    if not output.exists():
-        return 1
-    entries = (
-        [path for path in output.iterdir() if not path.name.startswith(".")] if output.is_dir() else [output]
-    )
-    versions = [path for path in entries if path.name.isdecimal() and (path / "saved_model.pb").exists()]
-    if entries and not versions:
+def _next_version(output: Place) -> int:
+    entries = [output.name] if output.is_file() else [name for name in names_in(output) if name[0] != "."]
+    numbers = [name for name in entries if name.isdecimal()]
+    # In a store, a first upload that stopped leaves its manifest.
+    marks = (_GRAPH, _MANIFEST) if isinstance(output, Location) else (_GRAPH,)
+    has_versions = any((output / name / mark).exists() for name in numbers for mark in marks)
+    if entries and not has_versions:
         raise Error(
             "exists", f"{output} exists and holds no numbered SavedModels. Choose another output with -o."
         )
-    return 1 + max((int(path.name) for path in entries if path.name.isdecimal()), default=0)
+    return 1 + max(map(int, numbers), default=0)
 
 
 def _save(bundle: Bundle, folder: Path) -> None:

@@ -15,6 +15,7 @@ from rlexport.server.app import App, create_app
 from rlexport.server.options import ServerOptions
 from rlexport.storage.fetching import fetched
 from rlexport.storage.paths import as_url
+from rlexport.workflows.mirror import mirrored
 
 # Serve's default of 5 would leave nothing to batch.
 _ONGOING_REQUESTS = 128
@@ -109,7 +110,10 @@ def _replica_app(sources: list[str], options: ServerOptions) -> App:
         engine = replace(engine, device="cpu")
     options = replace(options, engine=engine, api_key=os.environ.get("RLEXPORT_API_KEY"))
     with ExitStack() as downloads:
-        paths = tuple(downloads.enter_context(fetched(source)) for source in sources)
+        paths = tuple(
+            mirrored(source, options.poll, downloads) or downloads.enter_context(fetched(source))
+            for source in sources
+        )
         app = create_app(replace(options, paths=paths))
         weakref.finalize(app, downloads.pop_all().close)
     return app

@@ -17,22 +17,28 @@ posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows allows no such 
 @pytest.mark.parametrize(
     "words",
     [
-        ["convert", CHECKPOINT, "-o", URL],
-        ["convert", CHECKPOINT, "--all", "-o", URL],
         ["convert", CHECKPOINT, "--weights-only", "-o", URL],
         ["convert", CHECKPOINT, "--spaces", URL],
         ["convert", CHECKPOINT, "--code", URL],
-        ["export", "ARTIFACT", "--to", "onnx", "-o", URL],
-        ["watch", CHECKPOINT, "--once", "-o", URL],
-        ["watch", URL, "--once", "-o", "models"],
         ["watch", CHECKPOINT, "--once", "-o", "models", "--tensorboard", URL],
     ],
     ids=lambda words: " ".join(word for word in words if isinstance(word, str)),
 )
-def test_no_command_takes_a_url_for_a_local_path(words, cartpole, tmp_path):
-    done = run_cli(*(cartpole.path if word == "ARTIFACT" else word for word in words), cwd=tmp_path)
+def test_no_command_takes_a_url_for_a_local_path(words, tmp_path):
+    done = run_cli(*words, cwd=tmp_path)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert "not the URL 's3://bucket/model'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("url", "said"),
+    [(URL, "'s3://bucket/model' takes no credentials"), ("http://127.0.0.1/model", "can only be read")],
+)
+def test_an_output_that_is_no_store_is_refused(url, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(rlexport.Error, match=said):
+        rlexport.convert(CHECKPOINT, url)
+    assert list(tmp_path.iterdir()) == []
 
 
 @posix_only

@@ -11,10 +11,8 @@ from typing import Any
 import msgspec
 
 from rlexport.errors import Error, brief
-from rlexport.formats.artifact import read_bundle, read_spec
-from rlexport.runtime.local import LocalPolicy
+from rlexport.runtime.local import LocalPolicy, fetch_bundles
 from rlexport.runtime.policy import Policy
-from rlexport.storage.fetching import fetched
 from rlexport.storage.paths import StrPath
 from rlexport.types import EnvSource
 from rlexport.workflows.evaluation.options import Agents, EvaluationOptions
@@ -95,9 +93,8 @@ def _job(artifact: StrPath | Policy, options: EvaluationOptions) -> Job:
         )
     if not isinstance(artifact, str | os.PathLike):
         raise Error("bad-argument", f"Give an artifact or a Policy to evaluate, not {brief(artifact)}.")
-    with fetched(artifact) as folder:
-        spec = read_spec(Path(folder))
-        return Job(spec, {name: read_bundle(folder, name, spec) for name in spec.policies}, options)
+    bundles = fetch_bundles(artifact)
+    return Job(next(iter(bundles.values())).spec, bundles, options)
 
 
 def _tracked(scores: Iterator[Score], episodes: int) -> Iterator[Score]:

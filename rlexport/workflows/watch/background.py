@@ -8,13 +8,13 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from rlexport.errors import Error, import_extra
 from rlexport.isolation.guest.channel import Channel, forward_logs
 from rlexport.isolation.launcher import Worker, pack
 from rlexport.storage.paths import StrPath
+from rlexport.storage.stores import Place, as_source
 from rlexport.types import EnvSource, Spaces
 from rlexport.workflows.evaluation.options import Agents
 from rlexport.workflows.watch.options import WatchOptions
@@ -70,7 +70,7 @@ class Watch:
     def __init__(self, plan: WatchOptions, *, wait: bool) -> None:
         levels = logging.root.getEffectiveLevel(), logging.getLogger("rlexport.watch").getEffectiveLevel()
         self._worker = Worker.running(pack(_serve, plan, *levels), "The watcher")
-        self._published: list[Path] = []
+        self._published: list[Place] = []
         self._failures: dict[str, Error] = {}
         self._error: Error | None = None
         self._started, self._abandoned = threading.Event(), False
@@ -82,9 +82,9 @@ class Watch:
             raise self._error
 
     @property
-    def published(self) -> list[Path]:
-        """The versions that it has published so far, oldest first. `keep` may have removed some."""
-        return list(self._published)
+    def published(self) -> list[Any]:
+        """The versions that it has published so far, oldest first: Paths, or URLs. `keep` may have removed some."""
+        return list(map(as_source, self._published))
 
     @property
     def failures(self) -> dict[str, Error]:
@@ -188,7 +188,7 @@ def watch_callback(
     keywords = {name: arguments[name] for name in WatchOptions.declared()}
     tune = import_extra("ray.tune", "ray", "The Tune callback")
     # A wrong option is told before training.
-    output = WatchOptions.gather({**arguments, "experiment": "."}).output
+    output = as_source(WatchOptions.gather({**arguments, "experiment": "."}).output)
     return type("WatchCallback", (_Hooks, tune.Callback), {})(output, timeout, keywords)
 
 

@@ -9,6 +9,7 @@ from rlexport.errors import Error, brief, listing
 from rlexport.exporter.frontends.rllib.tune.locate import RETURNS, full_name
 from rlexport.formats.artifact import Artifact, read_spec
 from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT
+from rlexport.storage.stores import place_of
 from rlexport.workflows.evaluation.evaluate import run
 from rlexport.workflows.evaluation.options import EvaluationOptions
 from rlexport.workflows.evaluation.policy_mapping import policy_mismatches, read_pair
@@ -94,7 +95,7 @@ class Evaluator:
                 **{name: _named(part) for name, part in result.policies.items()},
             }
         policies, spaces = (
-            read_spec(artifact.path).policies,
+            read_spec(place_of(artifact, "Watching")).policies,
             read_pair(self._env_spec["spaces"][SINGLE_AGENT]),
         )
         fitting = [

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from rlexport.errors import Error, brief
 from rlexport.options import Options, option
-from rlexport.storage.paths import StrPath, local_path
+from rlexport.storage.paths import local_path
+from rlexport.storage.stores import Location, Place, output_place, place_of
 from rlexport.workflows.evaluation.options import EvaluationOptions
 
 
@@ -19,8 +20,8 @@ from rlexport.workflows.evaluation.options import EvaluationOptions
 class WatchOptions(Options):
     """What a watcher is to do. Once made, its paths are absolute."""
 
-    experiment: Path
-    output: Path
+    experiment: Place
+    output: Place
     name: str | None = option(None, "The model's name. By default, the experiment's.", "NAME")
     tensorboard: Path | None = option(None, "Write a TensorBoard run for each trial and policy.", "DIR")
     keep: int | None = option(
@@ -54,10 +55,18 @@ class WatchOptions(Options):
                 "bad-argument", f"The name {brief(self.name)} can't be a folder's. Try {_plain(self.name)!r}."
             )
         self.set(
-            experiment=_absolute(self.experiment),
-            output=_absolute(self.output),
-            tensorboard=None if self.tensorboard is None else _absolute(self.tensorboard),
+            experiment=_absolute(place_of(self.experiment, "Watching")),
+            output=_absolute(output_place(self.output, "Watching")),
+            tensorboard=None
+            if self.tensorboard is None
+            else _absolute(local_path(self.tensorboard, "--tensorboard")),
         )
+        if isinstance(self.experiment, Location) and self.experiment.is_web:
+            raise Error(
+                "bad-argument",
+                f"{self.experiment!r} can't be watched, since a web server's pages don't tell when a file changes. "
+                "Give a folder or a store's URL, or convert it with `rlexport convert --all`.",
+            )
 
     @property
     def conversion(self) -> dict[str, Any]:
@@ -74,12 +83,13 @@ class WatchOptions(Options):
         return keywords
 
     @property
-    def model(self) -> Path:
+    def model(self) -> Place:
         """The folder of the versions."""
-        return self.output / (self.name or _plain(self.experiment.resolve().name))
+        experiment = self.experiment.resolve() if isinstance(self.experiment, Path) else self.experiment
+        return self.output / (self.name or _plain(experiment.name))
 
     @property
-    def workspace(self) -> Path:
+    def workspace(self) -> Place:
         """Hidden, so that `serve` passes it by."""
         return self.output / f".{self.model.name}.rlexport-watch"
 
@@ -115,5 +125,5 @@ def _plain(name: str) -> str:
     return re.sub(r"[^\w.=-]+", "_", str(name)).strip(".")[:120] or "model"
 
 
-def _absolute(path: StrPath) -> Path:
-    return Path(os.path.abspath(local_path(path, "Watching")))
+def _absolute(place: Place) -> Place:
+    return Path(os.path.abspath(place)) if isinstance(place, Path) else place

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlexport.errors import Error
 from rlexport.exporter.convert import convert
-from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo, list_checkpoints
+from rlexport.exporter.frontends.rllib.tune.locate import CheckpointInfo
 from rlexport.exporter.frontends.rllib.tune.scanning import rank, stamp
 from rlexport.exporter.frontends.rllib.tune.scores import iteration_and_metrics
 from rlexport.formats.artifact import Artifact
@@ -45,19 +45,24 @@ class Candidate:
 
 class Scanner:
     def __init__(
-        self, options: WatchOptions, store: StateStore, evaluator: Evaluator, warn: Callable[[str], None]
+        self,
+        options: WatchOptions,
+        store: StateStore,
+        evaluator: Evaluator,
+        scratch: Path,
+        warn: Callable[[str], None],
     ) -> None:
         self._options, self._store, self._evaluator, self._warn = options, store, evaluator, warn
         self._key, self._done, self._count = options.key(), set(store.every("checkpoint")), itertools.count()
         self._retries: dict[str, tuple[int, float]] = {}
-        self.scratch = options.workspace / "scratch"
+        self.scratch = scratch
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(exist_ok=True)
 
-    def unseen(self) -> list[CheckpointRef]:
-        """Return the new checkpoints: oldest first within a trial, and the trials in the order of writing."""
+    def unseen(self, checkpoints: list[CheckpointInfo]) -> list[CheckpointRef]:
+        """Return the new ones: oldest first within a trial, and the trials in the order of writing."""
         references, latest = [], dict[str, int]()
-        for found in list_checkpoints(self._options.experiment):
+        for found in checkpoints:
             reference = self._reference(found)
             if (
                 reference.key not in self._done

@@ -1,13 +1,17 @@
 """What a watcher has done, kept so that a restart repeats nothing."""
 
 import json
+import secrets
 import sqlite3
 from pathlib import Path
 from typing import Any, Literal
 
 from rlexport.errors import Error
+from rlexport.storage.fetching import shown_as
+from rlexport.storage.stores import Location
 
 Kind = Literal["checkpoint", "evaluation", "point", "version"]
+LEDGER_FILE = "ledger.sqlite"
 
 
 class StateStore:
@@ -43,6 +47,9 @@ class StateStore:
     def put(self, kind: Kind, key: str, value: Any) -> None:
         self._run("INSERT OR REPLACE INTO done VALUES (?, ?, ?)", kind, key, json.dumps(value))
 
+    def save(self) -> None:
+        """Make what was put survive this process. On a disk it does already."""
+
     def close(self) -> None:
         self._database.close()
 
@@ -59,3 +66,29 @@ class StateStore:
             raise Error(
                 "corrupt" if damaged else "io", f"{self._file} can't be used: {error}.{advice}"
             ) from error
+
+
+class UploadedStateStore(StateStore):
+    """The records of a watcher that publishes to a store. They are kept there too, so it may restart on any machine.
+
+    A store has no locks. So each watcher writes its own token at the start, and stops when it finds another's.
+    """
+
+    def __init__(self, workspace: Location, folder: Path) -> None:
+        self._ledger, self._owner = workspace / LEDGER_FILE, workspace / "owner"
+        self._token, self._saved = secrets.token_hex(16).encode(), 0
+        (folder / "owner").write_bytes(self._token)
+        self._owner.upload(folder / "owner")
+        self._ledger.download(folder / LEDGER_FILE)
+        with shown_as(folder, workspace):
+            super().__init__(folder / LEDGER_FILE)
+
+    def save(self) -> None:
+        if self._saved == self._database.total_changes:
+            return
+        if self._owner.read() not in (None, self._token):
+            raise Error(
+                "exists", f"Another watcher has taken over {self._ledger}. To run both, give one a --name."
+            )
+        self._ledger.upload(self._file)
+        self._saved = self._database.total_changes

@@ -2,19 +2,24 @@
 
 import logging
 import shutil
+import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from rlexport.errors import Error
-from rlexport.formats.artifact import Artifact
+from rlexport.exporter.frontends.rllib.tune.locate import no_checkpoint, score_facts
+from rlexport.formats.artifact import Artifact, amend_source
+from rlexport.storage.fetching import nothing_at
+from rlexport.storage.stores import Location, Place, as_source
 from rlexport.workflows.watch.evaluator import ALL_AGENTS, Evaluator, Metrics
+from rlexport.workflows.watch.experiment import Experiment
 from rlexport.workflows.watch.options import WatchOptions, digest
 from rlexport.workflows.watch.scanner import Candidate, CheckpointRef, Scanner
-from rlexport.workflows.watch.state_store import StateStore
+from rlexport.workflows.watch.state_store import LEDGER_FILE, StateStore, UploadedStateStore
 from rlexport.workflows.watch.tensorboard import TensorBoardWriter
 from rlexport.workflows.watch.versions import Versions
 
@@ -24,22 +29,42 @@ _MOST_WAITING = 32  # Converted and not yet evaluated. It bounds the disk that a
 
 @contextmanager
 def open_watcher(
-    options: WatchOptions, on_publish: Callable[[Path], None] = lambda _: None
+    options: WatchOptions, on_publish: Callable[[Place], None] = lambda _: None
 ) -> Iterator["Watcher"]:
-    with closing(StateStore(options.workspace / "ledger.sqlite")) as store:
-        yield Watcher(options, store, on_publish)
+    workspace = options.workspace
+    with ExitStack() as stack:
+        if isinstance(workspace, Location):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlexport-")))
+            store: StateStore = UploadedStateStore(workspace, folder)
+        else:
+            folder, store = workspace, StateStore(workspace / LEDGER_FILE)
+        stack.enter_context(closing(store))
+        stack.callback(shutil.rmtree, folder / "scratch" / "experiment", ignore_errors=True)
+        yield Watcher(options, store, folder / "scratch", on_publish)
 
 
 class Watcher:
-    def __init__(self, options: WatchOptions, store: StateStore, on_publish: Callable[[Path], None]) -> None:
+    def __init__(
+        self, options: WatchOptions, store: StateStore, scratch: Path, on_publish: Callable[[Place], None]
+    ) -> None:
         self._options, self._store, self._on_publish = options, store, on_publish
         self._versions, self._evaluator = Versions(options.model, store), Evaluator(options, store)
         self._tensorboard = TensorBoardWriter(options.tensorboard) if options.tensorboard else None
-        self._scanner = Scanner(options, store, self._evaluator, self._warn_once)
+        self._scanner = Scanner(options, store, self._evaluator, scratch, self._warn_once)
+        self._experiment = Experiment(options.experiment, scratch)
         self._needs_result = self._evaluator.asks_tune and options.promote == "best"
         self._waiting: dict[str, Candidate] = {}
         self._warned: set[str] = set()
         self.failures: dict[str, Error] = {}  # By checkpoint, until it succeeds.
+
+    def require_checkpoint(self) -> None:
+        """Raise, with the reason, unless the experiment has a finished checkpoint."""
+        found = self._experiment.checkpoints()
+        if found is None and isinstance(self._options.experiment, Location):
+            raise nothing_at(self._options.experiment)
+        if not found:
+            with self._experiment.naming_the_store():
+                raise no_checkpoint(self._experiment.folder)
 
     def run(self, finish: threading.Event) -> None:
         """Watch until `finish` is set, then deal with the checkpoints that exist, and return."""
@@ -58,16 +83,29 @@ class Watcher:
                 self._decide(self._waiting.pop(next(iter(self._waiting))))
             else:
                 finish.wait(next_look - time.monotonic())
+            self._save()
+        self._store.save()
+
+    def _save(self) -> None:
+        try:
+            self._store.save()
+        except Error as error:
+            if error.code != "io":
+                raise
+            self._warn_once(str(error))
 
     def _unseen(self, last: bool) -> list[CheckpointRef]:
-        if not self._options.experiment.exists():
-            self._warn_once(f"{self._options.experiment} does not exist{'' if last else ' yet'}.")
-            return []
+        experiment = self._options.experiment
         try:
-            return [reference for reference in self._scanner.unseen() if reference.key not in self._waiting]
+            found = self._experiment.checkpoints()
         except Error as error:
             self._warn_once(str(error))
+            if last and isinstance(experiment, Location):  # Checkpoints may be left unseen.
+                self.failures[str(experiment)] = error
             return []
+        if found is None:
+            self._warn_once(f"{experiment} does not exist{'' if last else ' yet'}.")
+        return [item for item in self._scanner.unseen(found or []) if item.key not in self._waiting]
 
     def _take(self, reference: CheckpointRef, last: bool) -> None:
         with self._surviving(reference):
@@ -92,7 +130,7 @@ class Watcher:
                     self._warn_once(str(error))
             finally:
                 self._plot(candidate, metrics, score)
-            verdict = self._refusal(candidate, score) or self._publish(candidate)
+            verdict = self._refusal(candidate, score) or self._publish(candidate, score)
             measured = f"{score[0]} {score[1]:.6g}, " if score else ""
             _log.info("%s: %s%s", candidate.reference.name, measured, verdict)
             self._scanner.settle(candidate.reference)
@@ -109,7 +147,7 @@ class Watcher:
         if not (newest := self._versions.newest()):
             return None
         try:
-            rival = Artifact(newest)
+            rival = Artifact(as_source(newest))
             if rival.id == candidate.artifact.id:
                 return f"the same as version {newest.name}"
             bar = self._evaluator.score(self._evaluator.metrics(rival), self._versions.tune_metrics(newest))[
@@ -123,7 +161,9 @@ class Watcher:
         better = score[1] > bar if self._options.mode == "max" else score[1] < bar
         return None if better else f"no better than version {newest.name} with {bar:.6g}"
 
-    def _publish(self, candidate: Candidate) -> str:
+    def _publish(self, candidate: Candidate, score: tuple[str, float] | None) -> str:
+        facts = score_facts(candidate.reference.found.trial, candidate.tune, score)
+        amend_source(candidate.artifact.path, **facts)
         version = self._versions.publish(candidate.artifact, candidate.tune)
         self._on_publish(version)
         self._prune()
@@ -150,7 +190,8 @@ class Watcher:
     def _surviving(self, reference: CheckpointRef) -> Iterator[None]:
         """Log and postpone a checkpoint that fails in the block, so that it does not end the watch."""
         try:
-            yield
+            with self._experiment.naming_the_store():
+                yield
         except Exception as cause:
             expected = isinstance(cause, Error | OSError)
             error = cause if isinstance(cause, Error) else Error("io" if expected else "internal", str(cause))

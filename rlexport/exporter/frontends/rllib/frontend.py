@@ -21,7 +21,7 @@ from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.custom_parts import is_traced
 from rlexport.exporter.frontends.rllib.notes import combined
 from rlexport.exporter.frontends.rllib.policy import framework, open_context, policy_irs
-from rlexport.exporter.frontends.rllib.tune.locate import locate, passed_over_notes
+from rlexport.exporter.frontends.rllib.tune.locate import best_facts, locate, passed_over_notes
 from rlexport.exporter.frontends.rllib.versions import DEFAULTS
 from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR
 from rlexport.exporter.graph.lowering import plan_graphs, policy_spec
@@ -36,12 +36,17 @@ def detect(source: object) -> bool:
 
 
 def load(source: Path, options: ConvertOptions) -> ArtifactIR:
-    checkpoint = read_chosen(source, options)
+    path = locate(source, best=options.best, mode=options.mode)
+    facts = {} if options.best is None else best_facts(source, path, options.best)
+    checkpoint = _read_located(source, path, options)
     if options.wrappers is None:
-        return checkpoint_ir(checkpoint, options)
-    from rlexport.exporter.tracing.wrappers import with_wrappers
+        ir = checkpoint_ir(checkpoint, options)
+    else:
+        from rlexport.exporter.tracing.wrappers import with_wrappers
 
-    return with_wrappers(partial(checkpoint_ir, checkpoint), options, _env_config(checkpoint, options))
+        ir = with_wrappers(partial(checkpoint_ir, checkpoint), options, _env_config(checkpoint, options))
+    ir.source = msgspec.structs.replace(ir.source, **facts)
+    return ir
 
 
 def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, Any]:
@@ -65,7 +70,10 @@ def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, An
 
 def read_chosen(source: Path, options: ConvertOptions) -> Checkpoint:
     """Read the latest or the best checkpoint at or below a path, with notes on those that were passed over."""
-    path = locate(source, best=options.best, mode=options.mode)
+    return _read_located(source, locate(source, best=options.best, mode=options.mode), options)
+
+
+def _read_located(source: Path, path: Path, options: ConvertOptions) -> Checkpoint:
     checkpoint = read_checkpoint(path)
     checkpoint.notes += passed_over_notes(source, path, options.best)
     return checkpoint

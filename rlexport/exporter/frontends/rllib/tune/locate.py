@@ -1,12 +1,14 @@
 """From a trial, an experiment or any folder above them to the one checkpoint to read, or why there is none."""
 
 import io
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from rlexport.errors import Error, brief, listing
 from rlexport.exporter.frontends.rllib.checkpoint.files import COPY_AGAIN, quoted, wrap_errors
@@ -33,6 +35,8 @@ from rlexport.storage.archives import archive_stem
 
 # The mean return, under each name that releases have given it.
 RETURNS = ("env_runners/episode_return_mean", "env_runners/episode_reward_mean", "episode_reward_mean")
+# The environment steps of the whole run, likewise.
+_STEPS = ("num_env_steps_sampled_lifetime", "env_runners/num_env_steps_sampled_lifetime", "timesteps_total")
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,26 @@ def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
         series = next(iter(trials.values()))
         every = set(series)
         return _latest(root, [item for item in series if every.isdisjoint(item.parents)])
+
+
+def best_facts(path: Path, chosen: Path, best: str) -> dict[str, Any]:
+    """Return `score_facts` for the checkpoint that `locate` chose by this metric."""
+    found = list_checkpoints(path)
+    metric = full_name(best, {name for item in found for name in item.metrics})
+    for item in found:
+        if item.path == chosen and metric in item.metrics:
+            return score_facts(item.trial, item.metrics, (metric, item.metrics[metric]))
+    return {}  # A running experiment has deleted it since.
+
+
+def score_facts(trial: str, metrics: dict[str, float], score: tuple[str, float] | None) -> dict[str, Any]:
+    """Return the fields of an artifact's source that say how good its checkpoint was."""
+    facts: dict[str, Any] = {"trial": trial.rpartition("/")[2]}
+    if steps := next(filter(None, map(metrics.get, _STEPS)), None):
+        facts["steps"] = int(steps)
+    if score and math.isfinite(score[1]):
+        facts |= {"metric": score[0], "score": float(score[1])}
+    return facts
 
 
 def passed_over_notes(path: Path, chosen: Path, best: str | None) -> Iterator[str]:
