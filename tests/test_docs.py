@@ -16,6 +16,7 @@ from rlexport.cli import make_app
 from tests.cases import CASES
 from tests.clusters import local_ray
 from tests.servers import serving
+from tests.stores import local_s3, needs_s3
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -95,7 +96,16 @@ def commands(language, text):
             pending = ""
 
 
-@pytest.mark.slow
+@pytest.fixture
+def bucket(page):
+    """In a page's commands, `s3://bucket` is on a local server."""
+    uses_s3 = any("s3://" in text for _, text in blocks(page, "sh", "console", "python"))
+    with local_s3("bucket") if uses_s3 else nullcontext():
+        yield
+
+
+@needs_s3
+@pytest.mark.usefixtures("bucket")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "sh", "console", "python")], ids=lambda page: page.name
 )

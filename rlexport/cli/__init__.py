@@ -4,13 +4,15 @@ import os
 import sys
 from collections.abc import Callable, Container
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import rlexport
 from rlexport.cli.terminal import paragraph
 from rlexport.errors import Error
+from rlexport.storage.paths import without_secrets
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = {
@@ -26,10 +28,24 @@ _COMMANDS = {
 }
 
 
+class _Program(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Run a command. A usage error quotes the words that it can't place, and one may be a signed URL."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):
+                for word in sys.argv[1:]:
+                    message = message.replace(word, without_secrets(word, "***"))
+                vars(error)["message"] = message
+            raise
+
+
 def make_app(wanted: Container[str] = _COMMANDS) -> typer.Typer:
     """Return the program. Only the wanted commands are imported and get their flags, which takes time."""
     app = typer.Typer(
         name="rlexport",
+        cls=_Program,
         help="Convert Ray RLlib checkpoints to portable artifacts, and serve them without Ray.",
         callback=_options,
         no_args_is_help=True,

@@ -3,13 +3,14 @@
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rlexport.errors import Error, listing
-from rlexport.formats.artifact import check_files, read_spec
+from rlexport.formats.artifact import check_files, is_artifact, read_spec
 from rlexport.formats.folders import Folder, find_models, find_versions, read_pin
 from rlexport.formats.spec import SPEC_FILE, TRAINING_FILE
+from rlexport.storage.archives import archive_stem
 from rlexport.storage.fetching import fetched, nothing_at, shown_as, source_place
 from rlexport.storage.paths import StrPath
 from rlexport.storage.stores import Location, require_within_limits
@@ -24,7 +25,7 @@ def fetched_artifact(source: StrPath, *, training: bool = False) -> Iterator[Pat
     """
     place = source_place(source)
     with ExitStack() as stack:
-        if isinstance(place, Location) and (stored := _candidates(place)):
+        if isinstance(place, Location) and (stored := _stored_candidates(place)):
             yield _first_intact(stored, stack, training)
         else:
             root = stack.enter_context(fetched(source))
@@ -41,6 +42,16 @@ def download_artifact(source: Location, folder: Path, *, training: bool = False)
     for name in files:
         if training or name != TRAINING_FILE:
             (source / name).download(folder / name)
+
+
+def _stored_candidates(place: Location) -> list[Location]:
+    """An artifact needs no listing, so it can be read from a web server that has no index pages."""
+    if archive_stem(place.name):
+        return []
+    with suppress(Error):  # The listing tells what is wrong.
+        if is_artifact(place):
+            return [place]
+    return _candidates(place)
 
 
 def _candidates(model: Folder) -> list[Folder]:

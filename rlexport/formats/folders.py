@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,15 +41,16 @@ def misplaced(model: Path) -> list[Path]:
 def find_versions(model: Folder) -> dict[str | None, Folder]:
     """Return each version's folder, newest first. An artifact that is itself the model has no version name."""
     if isinstance(model, Location):
-        return _listed_versions(model, listed_artifacts(model.files()))
+        return {**_listed_versions(model, listed_artifacts(model.files()))}
     if _has_spec(model):
         return {None: model}
     found = [child for child in _children(model) if _VERSION.fullmatch(child.name) and _has_spec(child)]
     return {child.name: child for child in sorted(found, key=lambda child: version_number(child.name))[::-1]}
 
 
-def find_models(folder: Folder) -> dict[str, dict[str | None, Folder]]:
+def find_models(folder: Place) -> dict[str, Mapping[str | None, Place]]:
     """Return the versions of each model in a folder of models."""
+    models: dict[str, Mapping[str | None, Place]]
     if isinstance(folder, Location):
         inside: dict[str, list[str]] = {}
         for model, _, rest in (name.partition("/") for name in listed_artifacts(folder.files()) if name):

@@ -133,9 +133,8 @@ def _unzip(file: IO[bytes], unpacker: _Unpacker, shown: str) -> None:
                 )
         for member in members:
             name = member.filename
-            if (
-                not member.flag_bits & _UTF8_FLAG
-            ):  # The zip of macOS and Linux writes UTF-8, and does not say so.
+            # The zip of macOS and Linux writes UTF-8, and does not say so.
+            if not member.flag_bits & _UTF8_FLAG:
                 with suppress(UnicodeError):
                     name = name.encode("cp437").decode()
             if stat.S_ISLNK(member.external_attr >> 16):

@@ -40,6 +40,8 @@ def fetched(source: StrPath, *, beside: Sequence[str] = ()) -> Iterator[Path]:
 
 
 def source_place(source: StrPath) -> Place:
+    if not isinstance(source, str | os.PathLike):
+        raise Error("bad-argument", f"Expected a path or a URL, but got {brief(source)}.")
     text = os.fspath(source)
     if not text or "\0" in text:
         raise Error("bad-argument", f"Expected a path or a URL, but got {brief(without_secrets(text))}.")

@@ -6,19 +6,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rlexport.errors import Error
 from rlexport.formats.artifact import check_files, staged
 from rlexport.formats.fetching import download_artifact
-from rlexport.formats.folders import (
-    PIN_FILE,
-    decode_pin,
-    find_versions,
-    listed_artifacts,
-    version_number,
-)
+from rlexport.formats.folders import PIN_FILE, decode_pin, find_versions, listed_artifacts, version_number
 from rlexport.formats.spec import SPEC_FILE
 from rlexport.storage.archives import archive_stem, place_below
 from rlexport.storage.atomic import new_files, remove_folder
@@ -89,6 +83,7 @@ class Mirror:
         self._store, self._folder = store, folder
         self._copied: dict[str, Listing] = {}  # Each with its files as they were listed then.
         self._failed: dict[str, tuple[Listing, float, Error]] = {}
+        self._doubted: dict[str, bytes] = {}  # Each model's pin that did not fit the last listing.
         self._logged: dict[str, str] = {}
 
     def start(self, files: Listing) -> None:
@@ -138,10 +133,16 @@ class Mirror:
         labels = {name.rpartition("/")[2]: name for name in stored}
         held = read_start(folder / PIN_FILE, 2**20)
         pin = (self._store / model / PIN_FILE).read() if has_pin or held is not None else None
+        doubted = self._doubted.pop(model, None)
         named: list[str] = []
         if pin is not None and "" not in stored:
-            with suppress(Error):  # The server tells what is wrong with it.
+            try:
                 named = list(decode_pin(pin, list(labels), folder))
+            except Error:
+                # It may name a version that is newer than the listing. If it fails again, the server tells why.
+                if pin not in (held, doubted) and find_versions(folder):
+                    self._doubted[model] = pin
+                    return
             if held is None and not all(labels[label] in self._copied for label in named):
                 held = _write_pin(folder, (next(iter(find_versions(folder)), None) or "").encode() or pin)
             for label in named:

@@ -47,11 +47,11 @@ def test_a_broken_version_is_skipped_with_a_warning_unless_it_is_pinned(model, g
     assert rlexport.load(given()).artifact_id == cartpole.id
     assert "Version 9 is used, since 10 does not load" in caplog.text
     (model / "pin").write_text("10")
-    with pytest.raises(rlexport.Error, match="10.default_policy.act.onnx is truncated"):
+    with pytest.raises(rlexport.Error, match=r"10.default_policy.act.onnx is truncated"):
         rlexport.load(given())
     (model / "pin").unlink()
     (model / "9" / "spec.json").write_text("{}")
-    with pytest.raises(rlexport.Error, match="10.default_policy.act.onnx is truncated"):
+    with pytest.raises(rlexport.Error, match=r"10.default_policy.act.onnx is truncated"):
         rlexport.load(given())
 
 

@@ -1,5 +1,6 @@
 """Web servers, and the secrets in a URL."""
 
+import re
 import shutil
 import threading
 import traceback
@@ -58,6 +59,15 @@ def test_a_page_that_fails_is_no_empty_folder(tmp_path):
         names(f"{url}/run")
 
 
+def test_an_artifact_needs_no_index_page(cartpole):
+    class Unlisted(Files):
+        def list_directory(self, _):
+            self.send_error(403)
+
+    with web_server(cartpole.path.parent, Unlisted) as url:
+        assert rlexport.load(f"{url}/{cartpole.path.name}").artifact_id == cartpole.id
+
+
 def test_only_silence_ends_a_download(tmp_path, monkeypatch):
     done = threading.Event()
 
@@ -68,7 +78,7 @@ def test_only_silence_ends_a_download(tmp_path, monkeypatch):
     (tmp_path / "run.zip").write_text("x")
     monkeypatch.setattr(stores, "PATIENCE", 0.2)
     with web_server(tmp_path, Silent) as url:
-        with pytest.raises(rlexport.Error, match="Cannot (read|download).*Timeout"):
+        with pytest.raises(rlexport.Error, match=r"Cannot (read|download).*Timeout"):
             names(f"{url}/run.zip")
         done.set()
     assert stores.Location(url)._open()[0].client_kwargs["timeout"].total is None
@@ -143,3 +153,34 @@ def test_no_command_prints_a_secret(tmp_path):
         refused = run_cli("watch", signed(url, "run"), "-o", tmp_path / "models")
     assert shown.stdout.endswith(f"convert '{url.replace('://', '://***@')}/run.zip?***'\n")
     assert f"'{url}/run' can't be watched" in refused.stderr
+    misplaced = run_cli("convert", "run", signed(url, "model"))
+    assert misplaced.returncode == 2 and f"{url.replace('://', '://***@')}/model?***" in misplaced.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["run", "model", "models", "models.zip", "missing"])
+def test_nor_does_any_other_on_any_source(name, cartpole, tmp_path):
+    shutil.copytree(Case(CARTPOLE).checkpoint, tmp_path / "run")
+    shutil.copytree(cartpole, tmp_path / "model")
+    shutil.make_archive(
+        tmp_path / "models", "zip", shutil.copytree(cartpole, tmp_path / "models" / "1").parent
+    )
+    (tmp_path / "out").mkdir()
+    with web_server(tmp_path) as url:
+        source = signed(url, name)
+        for words in [
+            ("inspect", source),
+            ("inspect", source, "--json"),
+            ("inspect", source, "--starter", "net.py"),
+            ("convert", source),
+            ("convert", source, "--all", "-o", "all"),
+            ("convert", source, "--weights-only"),
+            ("export", source, "--to", "onnx", "-o", "a.onnx"),
+            ("eval", source, "--env", "CartPole-v1", "--episodes", 1, "--json", "--log-level", "debug"),
+            ("verify", source, "--policy", "typo"),
+            ("serve", source, "--port", url.rpartition(":")[2], "--log-level", "debug"),  # The port is taken.
+        ]:
+            done = run_cli(*words, cwd=tmp_path / "out")
+            printed = done.stdout + done.stderr
+            assert done.returncode in (0, 1) and printed, words
+            assert not re.search("hunter2|xyz9|Traceback", printed), printed

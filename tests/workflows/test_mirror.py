@@ -113,6 +113,27 @@ def test_no_moment_shows_a_version_that_the_pin_holds_back(pin, mirror, store, c
     assert seen[-1] == wanted and all(shares in ({"7": 1}, wanted) for shares in seen)
 
 
+def test_a_pin_that_is_newer_than_the_listing_waits_for_the_next(mirror, store, copy, second, monkeypatch):
+    def releasing(location):
+        monkeypatch.undo()
+        listed = location.files()
+        publish(second, store / "walker" / "8")
+        (store / "walker" / "pin").write_text("8")
+        return listed
+
+    def pin_after_a_look():
+        mirror.update()
+        return (copy / "walker" / "pin").read_text()
+
+    (store / "walker" / "pin").write_text("7")
+    monkeypatch.setattr(Location, "files", releasing)
+    mirror.update()
+    assert not (copy / "walker" / "pin").exists()
+    assert pin_after_a_look() == "8"
+    (store / "walker" / "pin").write_text("typo")
+    assert [pin_after_a_look() for _ in range(3)] == ["8", "typo", "typo"]
+
+
 def test_what_is_mirrored(store, cartpole, tmp_path):
     archive = shutil.make_archive(tmp_path / "model", "zip", cartpole)
     (tmp_path / "empty").mkdir()

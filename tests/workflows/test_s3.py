@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -179,6 +180,30 @@ def test_a_live_run_in_a_store_and_a_second_watcher(s3, cartpole):
     assert (first.published, second.published) == (["s3://bucket/models/run/1"], ["s3://bucket/models/run/2"])
     source = rlexport.Artifact(second.published[0]).spec["source"]
     assert (source["trial"], source["metric"], source["score"]) == ("trial", "return", 500)
+
+
+@needs_s3
+def test_the_tune_callback_follows_a_storage_path_in_a_store(s3):
+    s3.fs.put(str(WEAK[0].parent), "bucket/run/trial", recursive=True)
+    storage = SimpleNamespace(
+        storage_filesystem=SimpleNamespace(type_name="s3"), experiment_fs_path="bucket/run"
+    )
+    callback = rlexport.watch_callback("s3://bucket/models", promote="all")
+    callback.on_trial_start(0, [], SimpleNamespace(storage=storage))
+    callback.on_experiment_end([])
+    assert len(s3.fs.ls("bucket/models/run")) == len(WEAK)
+
+
+@needs_s3
+def test_watch_publishes_after_an_outage(s3, caplog):
+    s3.fs.put(str(WEAK[0]), "bucket/run/trial/checkpoint_000000", recursive=True)
+    options = {"poll": 0.05, "env": "CartPole-v1", "episodes": 1}
+    with rlexport.watch("s3://bucket/run", "s3://bucket/models", **options) as watching:
+        eventually(lambda: watching.published, 60)
+        with s3.outage():
+            eventually(lambda: "Cannot read 's3://bucket/run'" in caplog.text, 120)
+        s3.fs.put(str(CHECKPOINT), "bucket/run/trial/checkpoint_000001", recursive=True)
+    assert (watching.published[1:], watching.failures) == (["s3://bucket/models/run/2"], {})
 
 
 def test_a_checkpoint_that_changes_during_its_download_waits_for_the_next_look(tmp_path, monkeypatch):

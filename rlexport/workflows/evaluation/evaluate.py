@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -94,7 +93,7 @@ def _job(artifact: StrPath | Policy, options: EvaluationOptions) -> Job:
     if not isinstance(artifact, str | os.PathLike):
         raise Error("bad-argument", f"Give an artifact or a Policy to evaluate, not {brief(artifact)}.")
     bundles = fetch_bundles(artifact)
-    return Job(next(iter(bundles.values())).spec, bundles, options)
+    return Job(next(iter(bundles.values())).spec, {**bundles}, options)
 
 
 def _tracked(scores: Iterator[Score], episodes: int) -> Iterator[Score]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from onnx import numpy_helper
 
 from rlexport.errors import Error, brief, listing
 from rlexport.formats.artifact import decode_tensors, read_bundle, read_file
+from rlexport.formats.fetching import fetched_artifact
 from rlexport.formats.spaces import Array, Box
 from rlexport.formats.spec import TRAINING_FILE, WEIGHTS_FILE, Layer, PolicySpec, Source
 from rlexport.runtime.local import LocalPolicy
 from rlexport.runtime.options import EngineOptions
-from rlexport.storage.paths import StrPath, local_path
+from rlexport.storage.paths import StrPath
 
 
 def match_constants(act_graph: bytes) -> dict[str, float]:
@@ -100,7 +102,11 @@ def unsupported(what: str) -> Error:
 
 
 def read_source(artifact: StrPath, policy: str | None) -> SourcePolicy:
-    folder = local_path(artifact, "A warm start")
+    with fetched_artifact(artifact, training=True) as folder:
+        return _read_folder(folder, policy)
+
+
+def _read_folder(folder: Path, policy: str | None) -> SourcePolicy:
     bundle = read_bundle(folder, policy)
     spec, provenance = bundle.policy, bundle.spec.source
     _require_supported(spec, provenance)

@@ -150,9 +150,8 @@ class Watcher:
             rival = Artifact(as_source(newest))
             if rival.id == candidate.artifact.id:
                 return f"the same as version {newest.name}"
-            bar = self._evaluator.score(self._evaluator.metrics(rival), self._versions.tune_metrics(newest))[
-                1
-            ]
+            metrics = self._evaluator.metrics(rival)
+            _, bar = self._evaluator.score(metrics, self._versions.tune_metrics(newest))
         except Error as error:
             if error.code not in ("not-found", "corrupt"):
                 raise
