@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from rlexport.runtime.policy import Decision as Decision
     from rlexport.runtime.policy import Episode as Episode
     from rlexport.runtime.policy import Policy as Policy
+    from rlexport.workflows.comparing.compare import compare as compare
+    from rlexport.workflows.comparing.results import Comparison as Comparison
     from rlexport.workflows.evaluation.evaluate import evaluate as evaluate
     from rlexport.workflows.evaluation.results import Evaluation as Evaluation
     from rlexport.workflows.ray_serve import ray_serve_app as ray_serve_app
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `load` never pays for the exporter or the server.
 _HOMES = {
     "Artifact": "formats.artifact",
+    "Comparison": "workflows.comparing.results",
     "Decision": "runtime.policy",
     "Episode": "runtime.policy",
     "Error": "errors",
@@ -39,6 +42,7 @@ _HOMES = {
     "MultiAgentPolicy": "runtime.multi_agent",
     "Policy": "runtime.policy",
     "Watch": "workflows.watch.background",
+    "compare": "workflows.comparing.compare",
     "connect": "client.remote",
     "convert": "exporter.convert",
     "evaluate": "workflows.evaluation.evaluate",

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGE_OF = {
     "bench": "python-api",
+    "compare": "comparing",
     "convert": "converting",
     "doctor": "gpu",
     "eval": "evaluation",

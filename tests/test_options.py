@@ -12,6 +12,7 @@ from rlexport.cli import make_app
 from rlexport.exporter.options import ConvertOptions
 from rlexport.runtime.options import EngineOptions
 from rlexport.server.options import ProcessOptions, ServerOptions
+from rlexport.workflows.comparing.options import CompareOptions
 from rlexport.workflows.evaluation.options import EvaluationOptions
 from rlexport.workflows.verify.options import VerifyOptions
 from rlexport.workflows.watch.options import WatchOptions
@@ -37,7 +38,8 @@ OTHER_FLAGS = {
     [
         (rlexport.load, EngineOptions, {"artifact", "policy"}),
         (rlexport.convert, ConvertOptions, {"checkpoint", "output"}),
-        (rlexport.evaluate, EvaluationOptions, {"artifact", "progress"}),
+        (rlexport.evaluate, EvaluationOptions, {"artifact", "progress", "video"}),
+        (rlexport.compare, CompareOptions, {"old", "new", "progress"}),
         (rlexport.watch, WatchOptions, {"experiment", "output"}),
         (rlexport.watch_callback, WatchOptions, {"output", "timeout"}),
     ],
@@ -52,6 +54,7 @@ def test_keywords_are_the_declared_options(function, kind, own):
 @pytest.mark.parametrize(
     ("command", "kind"),
     [
+        ("compare", CompareOptions),
         ("convert", ConvertOptions),
         ("eval", EvaluationOptions),
         ("serve", ProcessOptions),

@@ -22,6 +22,7 @@ _COMMANDS = {
     "bench": "Measure a policy's latency and throughput on this machine.",
     "verify": "Check an artifact's files, its probes on every engine and device, and its answers against RLlib's.",
     "eval": "Play episodes with an artifact, and report the mean return.",
+    "compare": "Show how two artifacts differ: in their specs, their actions and their returns.",
     "watch": "Convert and evaluate a running experiment's checkpoints, and publish the best.",
     "export": "Write a policy as one ONNX file or a SavedModel, to run without rlexport.",
     "doctor": "Show which engines and devices work here, and why the others don't.",

@@ -20,6 +20,9 @@ def evaluate(
     artifact: Annotated[str, Argument(help="An artifact: a folder, an archive or a URL.")],
     env: Annotated[str, Option("--env", metavar="ENV", help=ENV_FORMS)],
     options: EvaluationOptions,
+    video: Annotated[
+        str | None, Option(metavar="FILE", help="Save the first episode as .mp4, .webm or .gif.")
+    ] = None,
     log_level: LogLevelOption = "warning",
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON, with every episode.")] = False,
 ) -> None:
@@ -28,7 +31,7 @@ def evaluate(
 
     show_logs(log_level)
     with stdout_kept_clean():
-        result = run(artifact, options, progress=sys.stderr.isatty())
+        result = run(artifact, options, progress=sys.stderr.isatty(), video=video)
     if as_json:
         print_json(result.to_dict())
         return

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from rlexport.errors import Error, brief
+from rlexport.isolation.guest.envs.making import is_env
 from rlexport.runtime.local import LocalPolicy, fetch_bundles
 from rlexport.runtime.policy import Policy
 from rlexport.storage.paths import StrPath
@@ -17,6 +18,7 @@ from rlexport.types import EnvSource
 from rlexport.workflows.evaluation.options import Agents, EvaluationOptions
 from rlexport.workflows.evaluation.results import Evaluation, Score, summarize
 from rlexport.workflows.evaluation.rollout import Job, play
+from rlexport.workflows.evaluation.video import Video
 from rlexport.workflows.evaluation.workers import play_on_ray, play_on_workers
 
 
@@ -41,6 +43,7 @@ def evaluate(
     precision: str = "float32",
     gpu_memory: str | None = None,
     progress: bool = False,
+    video: StrPath | None = None,
 ) -> Evaluation:
     """Play episodes with an artifact's policies. The same seed gives the same returns on any workers.
 
@@ -59,31 +62,55 @@ def evaluate(
         python: Run the environment under this Python, or virtual environment.
         engine: As for `load`, like `device`, `precision` and `gpu_memory`. A Policy keeps its own.
         progress: Show a progress bar.
+        video: Save the first episode to this .mp4, .webm or .gif file.
     """
     options = EvaluationOptions.gather(locals())
     options.require_env()
     if isinstance(artifact, LocalPolicy):
         options = replace(options, engine=artifact._runner.options)
-    return run(artifact, options, progress=progress)
+    return run(artifact, options, progress=progress, video=video)
 
 
-def run(artifact: StrPath | Policy, options: EvaluationOptions, *, progress: bool = False) -> Evaluation:
-    job = _job(artifact, options)
+def run(
+    artifact: StrPath | Policy,
+    options: EvaluationOptions,
+    *,
+    progress: bool = False,
+    video: StrPath | None = None,
+) -> Evaluation:
+    job = read_job(artifact, options)
+    if video is None:
+        return summarize(play_all(job, progress))
+    film = Video(video, job)
+    if is_env(options.env):  # The evaluation must find the caller's own environment as it was given.
+        result = summarize(play_all(job, progress))
+        filmed = film.save()
+    else:
+        filmed = film.save()
+        result = summarize(play_all(job, progress))
+    film.check(filmed, result)
+    return result
+
+
+def play_all(job: Job, progress: bool) -> Generator[Score]:
+    """Yield each episode's score as it ends, from wherever the options have it played."""
+    options, capped = job.options, 0
     if options.ray is not None:
         scores = play_on_ray(job)
     else:
         scores = play_on_workers(job) if options.workers else play(job, options.groups())
     with closing(scores):
-        result = summarize(_tracked(scores, options.episodes) if progress else scores)
-    if result.capped:
+        for score in _tracked(scores, options.episodes) if progress else scores:
+            capped += score.capped
+            yield score
+    if capped:
         logging.getLogger("rlexport").warning(
             "%d of %d episodes were cut off at %d steps. --max-steps moves the cap.",
-            *(result.capped, options.episodes, options.max_steps),
+            *(capped, options.episodes, options.max_steps),
         )
-    return result
 
 
-def _job(artifact: StrPath | Policy, options: EvaluationOptions) -> Job:
+def read_job(artifact: StrPath | Policy, options: EvaluationOptions) -> Job:
     if isinstance(artifact, Policy):
         name = artifact.name
         spec = msgspec.structs.replace(artifact._spec, policies={name: artifact._spec.policies[name]})
@@ -93,7 +120,7 @@ def _job(artifact: StrPath | Policy, options: EvaluationOptions) -> Job:
     if not isinstance(artifact, str | os.PathLike):
         raise Error("bad-argument", f"Give an artifact or a Policy to evaluate, not {brief(artifact)}.")
     bundles = fetch_bundles(artifact)
-    return Job(next(iter(bundles.values())).spec, {**bundles}, options)
+    return Job(next(iter(bundles.values())).spec, dict(bundles), options)
 
 
 def _tracked(scores: Iterator[Score], episodes: int) -> Iterator[Score]:

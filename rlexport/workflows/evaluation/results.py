@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rlexport.formats.recording import Step
 from rlexport.isolation.guest.envs.adapters import SINGLE_AGENT
 
 # Student's t at 97.5% for 1 to 4 degrees of freedom. From 5 on, the series in `_student` is good to 0.001.
@@ -19,6 +20,7 @@ class Score(NamedTuple):
     capped: bool
     info: dict[str, dict[str, Sequence[float]]]  # Each field's sum, count and last value.
     policies: dict[str, str]
+    steps: Sequence[list[Step]] = ()  # Each agent's episodes, where the job keeps them.
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,11 +41,7 @@ class Evaluation:
     @property
     def ci95(self) -> tuple[float, float] | None:
         """The 95% confidence interval of the mean return, by Student's t. None for a single episode."""
-        count = len(self.returns)
-        if count < 2:
-            return None
-        margin = _student(count - 1) * statistics.stdev(self.returns) / math.sqrt(count)
-        return self.mean_return - margin, self.mean_return + margin
+        return mean_interval(self.returns)
 
     @property
     def mean_length(self) -> float:
@@ -64,10 +62,23 @@ class Evaluation:
         return f"<Evaluation: return {return_text(self)} over {len(self.returns)} episodes>"
 
 
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """Return the 95% confidence interval of the mean, by Student's t. None for fewer than two values."""
+    count = len(values)
+    if count < 2:
+        return None
+    mean, margin = statistics.fmean(values), _student(count - 1) * statistics.stdev(values) / math.sqrt(count)
+    return mean - margin, mean + margin
+
+
 def return_text(result: Evaluation) -> str:
-    interval = result.ci95
+    return mean_text(result.returns)
+
+
+def mean_text(values: Sequence[float]) -> str:
+    interval = mean_interval(values)
     margin = f" (95% CI {interval[0]:.5g} to {interval[1]:.5g})" if interval else ""
-    return f"{result.mean_return:.5g}{margin}"
+    return f"{statistics.fmean(values):.5g}{margin}"
 
 
 def summarize(scores: Iterable[Score]) -> Evaluation:

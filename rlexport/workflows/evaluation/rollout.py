@@ -1,9 +1,10 @@
 """Playing episodes: the loop between the vector env and the policies."""
 
+import copy
 import dataclasses
 import logging
 import random
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
@@ -12,6 +13,7 @@ import numpy as np
 
 from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle
+from rlexport.formats.recording import Step
 from rlexport.formats.spec import Spec
 from rlexport.isolation.guest.envs.vector_env import VectorEnv, checked_env
 from rlexport.isolation.launcher import Worker, find_python, refusals_as_errors
@@ -74,6 +76,7 @@ class AgentState:
     seed: int
     number: int
     memory: Any = None
+    steps: list[list[Step]] = dataclasses.field(default_factory=list)  # A list for each fresh memory.
 
 
 # An agent with its observation and its reward, which is None where its memory starts afresh.
@@ -143,6 +146,7 @@ class Job:
     policies: dict[str, Bundle | Policy]
     options: EvaluationOptions
     log_level: int = dataclasses.field(default_factory=logging.root.getEffectiveLevel)
+    keep_steps: bool = False  # Whether each score comes with its episode's steps.
 
     def for_worker(self, index: int) -> "Job":
         """Return the job as one of several workers gets it, so that they spread over the GPUs."""
@@ -152,22 +156,23 @@ class Job:
 def play(job: Job, groups: Iterable[range]) -> Generator[Score]:
     """Yield each episode's score, as it ends."""
     with open_vector_env(job.options, job.spec) as vector_env:
-        player = _Player(job, vector_env)
+        player = Player(job, vector_env)
         for group in groups:
             yield from player.play(group)
 
 
-class _Player:
+class Player:
     def __init__(self, job: Job, vector_env: VectorEnv) -> None:
         self._job, self._vector_env = job, vector_env
         self._mapping = PolicyMapping(job.spec, job.options, vector_env.env_spec(bool(job.options.agents)))
         self._actors: dict[str, Actor] = {}
 
-    def play(self, group: range) -> Iterator[Score]:
+    def play(self, group: range, before_step: Callable[[], None] = lambda: None) -> Iterator[Score]:
         seeds = [int(self._job.options.seed) + episode for episode in group]
         agent_states: list[dict[str, AgentState]] = [{} for _ in group]
         turns = self._vector_env.start(seeds, self._mapping.atari)
         while turns:
+            before_step()
             actions: dict[int, dict[str, Any]] = {}
             batches: dict[Actor, tuple[list[Request], list[tuple[dict[str, Any], str]]]] = {}
             for index, turn in turns.items():
@@ -185,10 +190,38 @@ class _Player:
             for actor, (requests, places) in batches.items():
                 for (chosen, agent), action in zip(places, _act(actor, requests, places[0][1]), strict=True):
                     chosen[agent] = action
+            if self._job.keep_steps:
+                for index, turn in turns.items():
+                    for agent, given in turn.items():
+                        self._keep(agent, agent_states[index][agent], *given, actions[index][agent])
             turns, ended = self._vector_env.step(actions)
             for index, (returns, length, capped, info) in ended.items():
                 policies = {agent: self._mapping.policies[agent] for agent in agent_states[index]}
-                yield Score(group[index], returns, length, capped, info, policies)
+                steps = [episode for item in agent_states[index].values() for episode in item.steps]
+                yield Score(group[index], returns, length, capped, info, policies, steps)
+
+    def _keep(
+        self, agent: str, agent_state: AgentState, observation: Any, reward: float | None, action: Any
+    ) -> None:
+        """Note a step as a recording would. It is copied, since an environment may reuse its arrays."""
+        if reward is None:
+            agent_state.steps.append([])
+        episode = agent_state.steps[-1]
+        episode.append(
+            Step(
+                time=0.0,
+                model="",
+                version="",
+                artifact=self._job.spec.id,
+                policy=self._mapping.policies[agent],
+                observation=copy.deepcopy(observation),
+                action=copy.deepcopy(action),
+                reward=reward,
+                agent=agent or None,
+                step=len(episode),
+                episode_id=f"seed {agent_state.seed}",
+            )
+        )
 
     def _actor(self, agent: str) -> Actor:
         name, options = self._mapping.policy_of(agent), self._job.options

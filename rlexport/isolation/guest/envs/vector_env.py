@@ -16,6 +16,7 @@ from ..spaces import from_gym
 from .adapters import SINGLE_AGENT, MultiAgentAdapter, SingleAgentAdapter, has_agents
 from .atari import AtariAdapter, emulator
 from .making import is_env, make_env
+from .rendering import MODE, frame_rate, render
 from .wrapping import running_statistics, without_wrappers
 
 
@@ -34,7 +35,17 @@ class VectorEnv:
         self._envs: list[Any] = []
         self._adapters: list[SingleAgentAdapter] = []
         self._seeds: list[int] = []
-        self._multi_agent = False
+        self._multi_agent = self._rendering = False
+
+    def start_rendering(self) -> float:
+        """Make the first copy so that it renders, and return its frames a second. Call this before all else."""
+        self._rendering = True
+        self._grow(1)
+        return frame_rate(self._envs[0])
+
+    def frame(self) -> Any:
+        """Return the first copy's picture."""
+        return render(self._envs[0])
 
     def env_spec(self, multi_agent: bool) -> dict[str, Any]:
         """Return the env spec. Call this first. `multi_agent` says so where the environment itself does not."""
@@ -93,7 +104,7 @@ class VectorEnv:
     def _grow(self, count: int) -> None:
         while len(self._envs) < count:
             _seed_globals(self._seed + len(self._envs))
-            env = without_wrappers(checked_env(self._source, self._config, len(self._envs)), *self._folded)
+            env = without_wrappers(self._make(len(self._envs)), *self._folded)
             if not self._envs:
                 _warn_of_learning_wrappers(env)
             if any(env is other for other in self._envs):
@@ -101,6 +112,14 @@ class VectorEnv:
                     "bad-argument", "The callable gives the same environment each time. Set --envs 1."
                 )
             self._envs.append(env)
+
+    def _make(self, copy: int) -> Any:
+        if self._rendering and not copy:
+            try:
+                return checked_env(self._source, {**self._config, "render_mode": MODE}, copy)
+            except Refusal:  # Old gym takes the mode in `render`, and many an environment has only one.
+                _seed_globals(self._seed)
+        return checked_env(self._source, self._config, copy)
 
 
 def checked_env(source: Any, config: dict[str, Any], copy: int, *, config_is_optional: bool = False) -> Any:

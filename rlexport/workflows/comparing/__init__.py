@@ -1,0 +1,1 @@
+"""Comparing two artifacts: their specs, their actions and their returns."""
