@@ -36,7 +36,7 @@ OTHER_FLAGS = {
 @pytest.mark.parametrize(
     ("function", "kind", "own"),
     [
-        (rlexport.load, EngineOptions, {"artifact", "policy"}),
+        (rlexport.load, EngineOptions, {"artifact", "policy", "multi_agent"}),
         (rlexport.convert, ConvertOptions, {"checkpoint", "output"}),
         (rlexport.evaluate, EvaluationOptions, {"artifact", "progress", "video"}),
         (rlexport.compare, CompareOptions, {"old", "new", "progress"}),

@@ -26,7 +26,9 @@ class Decision:
 class Episode(ABC):
     """One episode's memory. Use it from one thread at a time. A step that fails changes nothing."""
 
-    def __init__(self, policy: "Policy", explore: bool, seed: int | None, episode_id: str | None) -> None:
+    def __init__(
+        self, policy: "Policy", explore: bool, seed: int | None, episode_id: str | None = None
+    ) -> None:
         self._policy, self._explore, self._seed = policy, explore, seed
         self._id = read_episode_id(episode_id)
 

@@ -32,12 +32,14 @@ def opened(request, converted):
     with ExitStack() as stack:
 
         @functools.cache
-        def opened(name, policy=None):
+        def opened(name, policy=None, multi_agent=False):
             if request.param not in ("http", "websocket"):
-                return rlexport.load(converted(name), policy=policy, **local)
+                return rlexport.load(converted(name), policy=policy, multi_agent=multi_agent, **local)
             server = request.getfixturevalue("server")
             url = server.url if request.param == "http" else server.ws_url
-            return stack.enter_context(rlexport.connect(url, model=name, policy=policy))
+            return stack.enter_context(
+                rlexport.connect(url, model=name, policy=policy, multi_agent=multi_agent)
+            )
 
         yield opened
 

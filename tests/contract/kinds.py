@@ -13,6 +13,7 @@ ES = "1.13.0-es-tf-pendulum"
 FRAMES = "2.61.0-ppo-torch-frame-stacking"
 LSTM = "2.61.0-ppo-torch-lstm-prev-action-reward"
 MULTI_AGENT = "2.61.0-ppo-torch-multi-agent"
+MULTI_DISCRETE = "2.6.3-appo-torch-mlp-1"
 NESTED_ACTIONS = "2.61.0-ppo-torch-dict-actions"
 NESTED_OBSERVATIONS = "2.61.0-ppo-torch-dict-obs"
 PIXELS = "2.61.0-ppo-torch-old-stack-atari"
@@ -20,7 +21,7 @@ SAC = "2.61.0-sac-torch-pendulum"
 
 STATELESS = [CARTPOLE, CONTINUOUS, DQN, ES, NESTED_ACTIONS, NESTED_OBSERVATIONS, PIXELS, SAC]
 STATEFUL = [FRAMES, LSTM]
-KINDS = [*STATELESS, *STATEFUL, MULTI_AGENT]
+KINDS = [*STATELESS, *STATEFUL, MULTI_AGENT, MULTI_DISCRETE]
 
 
 def steps(name):

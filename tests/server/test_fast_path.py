@@ -16,7 +16,7 @@ import pytest
 import rlexport
 from rlexport.formats.spaces.sampling import sample
 from rlexport.server.app import create_app
-from rlexport.server.http.fast_path import FastPath
+from rlexport.server.http.fast_path import FastPath, Head
 from rlexport.server.options import ServerOptions
 from tests.server.raw import connect, read_reply, request
 from tests.server.test_batching import intercept
@@ -190,8 +190,9 @@ def test_one_turns_steps_are_one_batch_and_faults_stay_with_their_own(cartpole):
             caller = SimpleNamespace(
                 scope={}, started=0, leave_to_app=lambda at=at: heard.update({at: "app"})
             )
-            caller.answer = lambda status, _, body, at=at: heard.update({at: (status, json.loads(body))})
-            assert fast_path.take(caller, json.dumps({"obs": observation}).encode(), False)
+            caller.answer = lambda status, _, body, __, at=at: heard.update({at: (status, json.loads(body))})
+            body = json.dumps({"obs": observation}).encode()
+            assert fast_path.take(caller, body, Head(len(body), False, None))
         while len(heard) < len(observations):
             await asyncio.sleep(0)
 

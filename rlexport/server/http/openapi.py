@@ -128,7 +128,7 @@ def _agents_request(version: ServedVersion, title: str, required: list[str]) -> 
 
 def _agents_reply(version: ServedVersion, title: str) -> Schema:
     actions = [_space_schema(runner.spec.action_space) for runner in version.runners.values()]
-    each = {
+    each: dict[str, Schema] = {
         "actions": {"anyOf": actions},
         "states": _TEXT,
         "dist_inputs": _list(_NUMBER),
