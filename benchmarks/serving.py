@@ -1,6 +1,6 @@
 """POST /act against FastAPI with ONNX Runtime, and Ray Serve with RLlib: python -m benchmarks.serving
 
-Needs wrk. Each server is one process with its defaults, but for one with two workers.
+Needs wrk. Each server is one process with its defaults, but for one with two workers and one that records.
 They take turns, so that a busy moment hits all alike.
 """
 
@@ -24,11 +24,13 @@ import numpy as np
 import rlexport
 from benchmarks import models, peers
 from rlexport.formats.codecs import encode_json, encode_msgpack
+from tests.server.zoo import metric
 from tests.servers import eventually, serving
 
 OURS, FASTAPI, ASYNC, RAY = "rlexport", "FastAPI + ONNX Runtime", "the same, async def", "Ray Serve + RLlib"
-TWO = "rlexport, two workers"
+TWO, RECORDING = "rlexport, two workers", "rlexport, recording"
 TARGETS = {ASYNC: 8, RAY: 50}
+MOST_RECORDING_COST = 0.25
 WRK_SCRIPT = """
 wrk.method, wrk.headers["Content-Type"] = "POST", os.getenv("CONTENT_TYPE")
 wrk.body = io.open(os.getenv("BODY_FILE"), "rb"):read("*a")
@@ -84,7 +86,7 @@ def calls_for(name, artifact, urls):
     )
     bodies = {who: {"observation": observation} for who in urls}
     bodies[OURS]["model"] = name
-    bodies[TWO] = bodies[OURS]
+    bodies[TWO] = bodies[RECORDING] = bodies[OURS]
     if policy.stateful:
         episode = policy.episode()
         episode.act(observation)
@@ -97,7 +99,9 @@ def calls_for(name, artifact, urls):
     encode, kind = (encode_msgpack, "msgpack") if name == "cnn" else (encode_json, "json")
     return {
         who: Call(
-            f"{url}/{'act' if who in (OURS, TWO) else name}", encode(bodies[who]), f"application/{kind}"
+            f"{url}/{'act' if who in (OURS, TWO, RECORDING) else name}",
+            encode(bodies[who]),
+            f"application/{kind}",
         )
         for who, url in urls.items()
         if who != ASYNC or name != "cnn"
@@ -137,6 +141,9 @@ def compare(name, calls, rounds):
         ratio = statistics.median(turn[OURS][0] / turn[who][0] for turn in turns)
         target = TARGETS.get(who) if name == "mlp" else None
         verdict = f"{target}, {'met' if ratio >= target else 'missed'}" if target else ""
+        if who == RECORDING:
+            cost = 1 - 1 / ratio
+            verdict = f"costs {cost:.0%}, {'met' if cost < MOST_RECORDING_COST else 'missed'}"
         print(
             f"| {name} | {who} | {rate:,.0f} | {ratio:.1f} | {verdict} | {p99 / 1000:,.1f} | {latency:,.0f} |",
             flush=True,
@@ -156,6 +163,9 @@ def main():
         plain = stack.enter_context(peer("fastapi", folder))
         urls = {OURS: stack.enter_context(serving(folder, "--device", "cpu")).url}
         urls[TWO] = stack.enter_context(serving(folder, "--device", "cpu", "--workers", 2)).url
+        steps = stack.enter_context(tempfile.TemporaryDirectory())
+        recording = stack.enter_context(serving(folder, "--device", "cpu", "--record", steps))
+        urls[RECORDING] = recording.url
         urls |= {FASTAPI: plain, ASYNC: f"{plain}/async"}
         if not options.no_ray:
             urls[RAY] = stack.enter_context(peer("ray", folder))
@@ -166,6 +176,9 @@ def main():
         print("|" + " --- |" * 7)
         for name, artifact in artifacts.items():
             compare(name, calls_for(name, artifact, urls), options.rounds)
+        text = recording.http.get("/metrics").text
+        for name in ("written", "dropped"):
+            print(f"Recorded steps {name}: {metric(text, 'recorded_steps_total', outcome=name):,.0f}")
 
 
 if __name__ == "__main__":

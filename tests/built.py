@@ -23,7 +23,7 @@ def linear_ir(observation_space, action_space, bias, *, slope=0.0, rule=None, **
     features = concat(
         encode_leaf(observation_input(path, leaf), leaf) for path, leaf in leaves(observation_space)
     )
-    kernel = np.full((len(bias), features.size), slope, np.float32)
+    kernel = np.full((len(bias), features.size), np.reshape(slope, (-1, 1)), np.float32)
     dist_inputs = dense(features, "actor.head", kernel, np.array(bias, np.float32))
     return PolicyIR(observation_space, action_space, dist_inputs, None, rule or ActionDistribution(), **facts)
 

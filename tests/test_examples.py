@@ -1,8 +1,13 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import rlexport
+from tests.clusters import local_ray
+from tests.servers import serving
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -34,3 +39,17 @@ def test_the_notebook_runs(tmp_path):
     assert "1" in texts
     assert any("return 500 " in text for text in texts)
     assert texts[-1].startswith("(1, ")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_bc_learns_the_served_policy_from_a_recording(cartpole, tmp_path):
+    steps, checkpoint = tmp_path / "steps", tmp_path / "checkpoint"
+    with serving(cartpole.path, "--record", steps) as server, rlexport.connect(server.ws_url) as remote:
+        rlexport.evaluate(remote, "CartPole-v1", episodes=12, max_steps=200, explore=True)
+    with local_ray(cpus=4) as address:
+        command = [sys.executable, EXAMPLES / "clone.py", steps, "CartPole-v1", checkpoint]
+        subprocess.run(command, env={**os.environ, "RAY_ADDRESS": address}, check=True, timeout=600)
+    clone = rlexport.convert(checkpoint, tmp_path / "clone")
+    assert clone.spec["source"]["algorithm"] == "BC"
+    assert rlexport.compare(cartpole, clone, on=steps).agreement > 0.8

@@ -71,7 +71,9 @@ def test_flags_codes_and_routes_stay(release, server):
         assert (today["default"], today["switch"]) == (then["default"], then["switch"]), flag
         assert today["repeats"] >= then["repeats"] and today["required"] <= then["required"], flag
         assert then["variable"] in (None, today["variable"]), flag
-    assert not [flag for flag in flags.keys() - interface["flags"].keys() if flags[flag]["required"]]
+    commands = {flag.split()[0] for flag in interface["flags"]}
+    added = [flag for flag in flags.keys() - interface["flags"].keys() if flag.split()[0] in commands]
+    assert not [flag for flag in added if flags[flag]["required"]]
     assert set(interface["error codes"]) <= set(typing.get_args(Code))
     paths = server.http.get("/openapi.json").json()["paths"]
     assert set(interface["routes"]) <= {f"{method} {path}" for path in paths for method in paths[path]}

@@ -105,7 +105,7 @@ def test_each_agent_has_its_own_mask(opened):
 
 
 def test_an_agents_seeded_noise_does_not_depend_on_the_others(opened):
-    team, crowd = opened(CARTPOLE, multi_agent=True), dict.fromkeys(range(40), [0, 0, 0, 0])
+    team, crowd = opened(CARTPOLE, multi_agent=True), dict.fromkeys(range(40), np.zeros(4))
     actions = team.act(crowd, explore=True, seed=3)
     assert set(actions.values()) == {0, 1}
     some = team.act({agent: crowd[agent] for agent in range(39, 0, -3)}, explore=True, seed=3)

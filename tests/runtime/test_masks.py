@@ -26,6 +26,8 @@ def assert_remembers(policy, case):
 
 
 def may_remember_actions(case):
+    if case.facts["algorithm"] == "R2D2":  # It can't explore.
+        return False
     space = case.facts.get("spaces", {}).get("default_policy", {}).get("action", {})
     covers = f"{case.name} {case.facts.get('covers')}".lower()
     is_discrete = space.get("type") in ("Discrete", "MultiDiscrete")

@@ -192,8 +192,10 @@ class Player:
                     chosen[agent] = action
             if self._job.keep_steps:
                 for index, turn in turns.items():
-                    for agent, given in turn.items():
-                        self._keep(agent, agent_states[index][agent], *given, actions[index][agent])
+                    for agent, (observation, reward) in turn.items():
+                        self._keep(
+                            agent, agent_states[index][agent], observation, reward, actions[index][agent]
+                        )
             turns, ended = self._vector_env.step(actions)
             for index, (returns, length, capped, info) in ended.items():
                 policies = {agent: self._mapping.policies[agent] for agent in agent_states[index]}
