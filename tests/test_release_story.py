@@ -22,6 +22,7 @@ from tests.workflows import envs
 
 MODEL = "s3://bucket/models/crossing"
 TEAM = Case("2.61.0-ppo-torch-multi-agent")
+CARS = {"car_0": "driver", "car_1": "driver"}  # The checkpoint knows the agents "car" and "light".
 
 
 def game(**_):
@@ -43,8 +44,7 @@ def release(version, action, scratch):
     weights = pickle.loads(path.read_bytes())
     weights["pi.net.mlp.0.bias"] = 100 * np.eye(4, dtype=np.float32)[action]
     path.write_bytes(pickle.dumps(weights))
-    agents = "--agent", "car_0=driver", "--agent", "car_1=driver", "--agent", "light=signal"
-    done = run_cli("convert", checkpoint, "-o", f"{MODEL}/{version}", *agents)
+    done = run_cli("convert", checkpoint, "-o", f"{MODEL}/{version}")
     assert done.returncode == 0, done.stderr
 
 
@@ -66,7 +66,7 @@ def traffic(*urls):
     stop = threading.Event()
 
     def keep_playing(url):
-        with rlexport.connect(url, multi_agent=True) as team:
+        with rlexport.connect(url, multi_agent=True, policy=CARS) as team:
             for number in count():
                 play(team, f"{url} {number}")
                 if stop.wait(0.02):
@@ -95,7 +95,7 @@ def test_serve_record_reject_canary_promote_and_roll_back(tmp_path):
         s3.fs.pipe(f"{MODEL}/pin", b"1")
         with (
             serving("s3://bucket/models", "--record", steps, "--poll", 0.1, "--workers", 2) as server,
-            rlexport.connect(server.url, multi_agent=True) as team,
+            rlexport.connect(server.url, multi_agent=True, policy=CARS) as team,
         ):
 
             def pin(text, expected):
