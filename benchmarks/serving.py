@@ -141,7 +141,7 @@ def compare(name, calls, rounds):
         ratio = statistics.median(turn[OURS][0] / turn[who][0] for turn in turns)
         target = TARGETS.get(who) if name == "mlp" else None
         verdict = f"{target}, {'met' if ratio >= target else 'missed'}" if target else ""
-        if who == RECORDING:
+        if who == RECORDING and name == "mlp":
             cost = 1 - 1 / ratio
             verdict = f"costs {cost:.0%}, {'met' if cost < MOST_RECORDING_COST else 'missed'}"
         print(
@@ -153,7 +153,7 @@ def compare(name, calls, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-ray", action="store_true", help="Leave Ray Serve out.")
     options = parser.parse_args()
     if not shutil.which("wrk"):

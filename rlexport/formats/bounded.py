@@ -9,6 +9,7 @@ import json
 import math
 import operator
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate, islice
@@ -39,6 +40,7 @@ PIECE_BYTES = 2**14
 MAX_BINARY_BYTES = 2**20  # Checking a binary array of this size takes about as long.
 _FEW_NUMBERS = 32  # Up to this many stay a list, as a shape or another field must.
 _MAX_AXES = 32
+_TURN_SECONDS = 0.002
 
 
 def decode_bounded_json(data: bytes | str) -> Any:
@@ -74,8 +76,13 @@ class _Budget:
     def __init__(self, size: int) -> None:
         self._limit = self._left = max(MAX_VALUES, size // 32)
         self.rereads = 8 * size  # Bytes that may go to tries at reading something as one array.
+        self._turn_ends = time.perf_counter() + _TURN_SECONDS
 
     def spend(self, values: int = 1) -> None:
+        # Short NumPy calls drop the interpreter's lock and take it straight back, which starves a thread that waits.
+        if time.perf_counter() > self._turn_ends:
+            time.sleep(_TURN_SECONDS / 20)
+            self._turn_ends = time.perf_counter() + _TURN_SECONDS
         self._left -= values
         if self._left < 0:
             raise Error(

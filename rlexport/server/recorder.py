@@ -16,9 +16,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from rlexport.errors import Error
@@ -42,7 +44,7 @@ _NUMBERS_AT_ONCE = 2**13  # Other threads wait while one call encodes.
 _random = random.Random()  # Not the module's, which the host program may have seeded.
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, gc=False):
     """What a recording notes of a row, besides its arrays."""
 
     state: State | None  # Before the step, with the episode's number. None where the caller keeps none.
@@ -57,7 +59,7 @@ class _Answered(NamedTuple):
     policy: ServedPolicy
     batch: StepBatch
     result: StepResult
-    rows: list[tuple[int, Row]]  # Each with its position in the batch.
+    rows: dict[int, Row]  # By position in the batch.
     size: int
 
 
@@ -98,14 +100,15 @@ class Recorder:
         number: int | None = None,
     ) -> None:
         """Queue a batch's rows, but for those that are None. `number` is for rows of one episode with no states."""
-        size, chosen = sum(array.nbytes for array in batch.inputs) + result.dist_inputs.nbytes, []
+        size, chosen = sum(array.nbytes for array in batch.inputs) + result.dist_inputs.nbytes, {}
         for at, row in enumerate(rows):
             if row and (self._share == 1 or self._is_sampled(row, number)):
-                _, reward, episode_id, request_id, agent = row
-                if not (reward is None or type(reward) is float):
-                    row = row._replace(reward=_as_reward(reward))
-                size += _ROW_BYTES + len(episode_id or "") + len(request_id or "") + len(agent or "")
-                chosen.append((at, row))
+                if not (row.reward is None or type(row.reward) is float):
+                    row.reward = _as_reward(row.reward)
+                size += _ROW_BYTES
+                if row.episode_id or row.request_id or row.agent:
+                    size += len(row.episode_id or "") + len(row.request_id or "") + len(row.agent or "")
+                chosen[at] = row
         if self._bytes_in - self._bytes_out > MAX_QUEUED_BYTES:
             self._not_queued += len(chosen)
         elif chosen:
@@ -166,7 +169,8 @@ def _steps(answered: _Answered) -> Iterator[list[Step]]:
     """Yield the rows as steps, a few thousand numbers at a time."""
     when, policy, batch, result, rows, _ = answered
     runner, space = policy.runner, policy.runner.spec.observation_space
-    names = when, policy.model, policy.version, runner.bundle.spec.id, runner.bundle.policy_id
+    model, version = policy.names
+    artifact, policy_id = runner.bundle.spec.id, runner.bundle.policy_id
     arrays = batch.inputs[: sum(1 for _ in leaves(space))]
     columns: list[Any] = [array.tolist() if array.size <= _NUMBERS_AT_ONCE else array for array in arrays]
     is_nested, actions = isinstance(space, Dict | Tuple), runner.actions(result)
@@ -178,19 +182,23 @@ def _steps(answered: _Answered) -> Iterator[list[Step]]:
     for start in range(0, len(rows), most):
         yield [
             Step(
-                *names,
+                when,
+                model,
+                version,
+                artifact,
+                policy_id,
                 nest(space, (column[at] for column in columns)) if is_nested else columns[0][at],
                 actions[at],
                 logps[at],
-                reward,
+                row.reward,
                 masks[at],
-                agent,
-                f"{state.episode:016x}" if state and state.episode else None,
-                state.step if state else None,
-                episode_id,
-                request_id,
+                row.agent,
+                f"{row.state.episode:016x}" if row.state and row.state.episode else None,
+                row.state.step if row.state else None,
+                row.episode_id,
+                row.request_id,
             )
-            for at, (state, reward, episode_id, request_id, agent) in rows[start : start + most]
+            for at, row in islice(rows.items(), start, start + most)
         ]
 
 
