@@ -1,5 +1,7 @@
 """One process's HTTP server: uvicorn, with our connections and a drain on SIGTERM."""
 
+import asyncio
+import ctypes
 import gc
 import signal
 import socket
@@ -20,6 +22,8 @@ from rlexport.server.service import Service
 
 # A thread that decodes a large body or loads a model gives way this soon, and the loop asks at every socket event.
 _SWITCH_SECONDS = 0.0002
+# glibc keeps what each thread has freed, so a server would hold its largest bodies and old versions many times over.
+_release_memory = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Worker(uvicorn.Server):
@@ -77,6 +81,8 @@ class Worker(uvicorn.Server):
             for connection in connections:
                 if connection.is_overdue(self._options.timeout):
                     connection.abort()
+        if counter % 30 == 0 and _release_memory:
+            await asyncio.to_thread(_release_memory, ctypes.c_size_t(0))
         try:
             if self._supervisor and self._supervisor.poll():
                 self.handle_exit(self._supervisor.recv(), None)
