@@ -40,10 +40,12 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     from rlexport.runtime.cpus import usable_cpus
-    from rlexport.runtime.engines.registry import ENGINES
+    from rlexport.runtime.engines.registry import FRAMEWORKS
     from rlexport.runtime.local import fetch_bundle
 
-    installed = [name for name in ENGINES if find_spec(name)] if shared.precision == "float32" else ["torch"]
+    installed = (
+        [name for name in FRAMEWORKS if find_spec(name)] if shared.precision == "float32" else shared.offering
+    )
     threads = shared.threads or usable_cpus()
     every = [
         replace(shared, engine=name, device=place, threads=threads)

@@ -13,7 +13,7 @@ from rlexport.formats.artifact import Bundle
 from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.formats.spec import FORMAT, FORMAT_VERSION, Spec
 from rlexport.runtime.engines.gpus import Gpu, list_gpus
-from rlexport.runtime.engines.registry import ENGINES
+from rlexport.runtime.engines.registry import FRAMEWORKS
 from rlexport.runtime.engines.selection import start_engine
 from rlexport.runtime.options import EngineOptions
 
@@ -55,7 +55,7 @@ def examine() -> Examination:
     except Error as error:
         gpus, no_gpus = [], error
     bundle, findings = _small_policy(), []
-    for engine in ENGINES:
+    for engine in FRAMEWORKS:
         problems = {gpu.device if gpu else "cpu": _problem(engine, bundle, gpu) for gpu in (None, *gpus)}
         if no_gpus:
             problems["cuda"] = no_gpus.message

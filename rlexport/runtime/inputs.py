@@ -48,7 +48,7 @@ class _LeafReader:
         self._dtype = np.dtype(tensor_dtype(leaf))
         self._is_float = self._dtype.kind == "f"
         self._is_bytes = self._dtype == np.uint8
-        self._low, self._high = _whole_range(leaf)
+        self._low, self._high = whole_range(leaf)
         self._choices = range(self._low, self._high + 1) if isinstance(leaf, Discrete) else range(0)
 
     def read(self, value: Any, rows: tuple[int, ...] = ()) -> Array:
@@ -109,7 +109,7 @@ class _LeafReader:
         return Error("bad-observation", f"{_field(self._path)} {problem}. Its space is {self._leaf}.{advice}")
 
 
-def _whole_range(leaf: Leaf) -> tuple[Any, Any]:
+def whole_range(leaf: Leaf) -> tuple[Any, Any]:
     """Return the least and the greatest whole number that a leaf takes.
 
     A Box is held to its type, not its bounds: RLlib accepts values outside them.

@@ -65,10 +65,10 @@ def load(
         policy: A policy's or an agent's id. Needed only where there are several. With `multi_agent`, the policy
             of every agent, or a dict that gives some agents theirs. By default each has the one that trained with it.
         multi_agent: Open all the policies, for steps with an observation for each agent.
-        engine: "auto", "onnxruntime", "torch" or "tensorflow".
+        engine: "auto", "onnxruntime", "torch", "tensorflow" or "c".
         device: "cpu", "cuda", "cuda:N" or "auto".
         threads: CPU threads for one batch. By default, the cores that this process may use.
-        precision: "float32", or with the torch engine "tf32", "float16" or "bfloat16".
+        precision: "float32", on the CPU "int8", or with the torch engine "tf32", "float16" or "bfloat16".
         gpu_memory: A cap, such as "2GiB" or "25%".
     """
     if not isinstance(artifact, str | os.PathLike):

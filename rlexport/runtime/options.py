@@ -7,7 +7,7 @@ from rlexport.errors import Error, brief
 from rlexport.options import Options, option, read_size, require_choice
 from rlexport.runtime.engines.registry import ENGINES
 
-PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+PRECISIONS = ("float32", "tf32", "float16", "bfloat16", "int8")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class EngineOptions(Options):
     )
     precision: str = option(
         "float32",
-        "float32, or with the torch engine tf32, float16 or bfloat16, which change the answers a little.",
+        "float32. int8 on the CPU, and tf32, float16 or bfloat16 with the torch engine, change the answers a little.",
         "NAME",
         has_variable=True,
     )
@@ -50,13 +50,25 @@ class EngineOptions(Options):
                 "bad-argument",
                 f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N' for GPU N, not {brief(self.device)}.",
             )
-        if self.precision != "float32" and self.engine not in ("auto", "torch"):
+        if self.precision != "float32" and self.engine not in ("auto", *self.offering):
             raise Error(
                 "bad-argument",
-                f"Only the torch engine offers {self.precision}; {self.engine} runs in float32.",
+                f"Only the {self.offering[0]} engine offers {self.precision}; {self.engine} runs in float32.",
             )
+        if self.needs_cpu and self.device.startswith("cuda"):
+            what = "int8" if self.precision == "int8" else f"The {self.engine} engine"
+            raise Error("bad-argument", f"{what} runs only on the CPU, and not on {self.device}.")
         if self.gpu_memory is not None:
             read_cap(self.gpu_memory, total=1)
+
+    @property
+    def offering(self) -> list[str]:
+        """The engines that have the precision."""
+        return [name for name, item in ENGINES.items() if self.precision in ("float32", *item.precisions)]
+
+    @property
+    def needs_cpu(self) -> bool:
+        return self.precision == "int8" or (self.engine != "auto" and ENGINES[self.engine].gpu_rank is None)
 
 
 def read_cap(text: str, total: int) -> int:

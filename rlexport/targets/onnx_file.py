@@ -1,6 +1,5 @@
 """One self-contained .onnx file, with its manifest beside it."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from rlexport.errors import Error, brief, listing
+from rlexport.errors import Error, brief
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.graph_check import OPSET
 from rlexport.formats.spec import GraphName
@@ -17,9 +16,8 @@ from rlexport.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from rlexport.runtime.engines.program import read_tensor
 from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import replay_probes
-from rlexport.storage.atomic import new_files
-from rlexport.storage.stores import Location, Place
-from rlexport.storage.uploading import uploaded_files
+from rlexport.storage.stores import Place
+from rlexport.targets.files import staged_files
 from rlexport.targets.manifest import encode_manifest, graph_entry
 from rlexport.targets.opsets import OLDEST_OPSET, lower_opset
 
@@ -33,21 +31,13 @@ def export_onnx(
     """
     if not OLDEST_OPSET <= opset <= OPSET:
         raise Error("bad-argument", f"--opset must be from {OLDEST_OPSET} to {OPSET}, not {opset}.")
-    if graph not in bundle.graphs:
-        raise Error("not-found", f"This policy has no {graph} graph, only {listing(bundle.graphs)}.")
-    if Path(output.name).suffix.lower() != ".onnx" or (isinstance(output, Location) and not output.parents):
+    if Path(output.name).suffix.lower() != ".onnx" or not output.parents:
         raise Error(
             "bad-argument", f"The output must be a file whose name ends in .onnx, not {brief(str(output))}."
         )
-    manifest = f"{Path(output.name).stem}.json"
-    paths: Sequence[Place]
-    if isinstance(output, Location):
-        paths = stored = [output, output.parents[0] / manifest]
-        staged = uploaded_files(stored)
-    else:
-        paths = local = [output, output.with_name(manifest)]
-        staged = new_files(local)
-    _check_free(paths, overwrite)
+    paths, staged = staged_files(
+        output.parents[0], [output.name, f"{Path(output.name).stem}.json"], overwrite
+    )
     data = _self_contained(bundle, graph, opset)
     engine = OnnxRuntimeEngine(replace(bundle, graphs={graph: data}), EngineOptions(threads=1))
     replay_probes(bundle, engine, [graph])
@@ -93,13 +83,3 @@ def _inline_weights(graph: ir.Graph, weights: bytes, size: int) -> None:
         for item in list(node.attributes.values()):
             if item.type == ir.AttributeType.TENSOR:
                 node.attributes.add(ir.AttrTensor(item.name, inlined(item.value)))
-
-
-def _check_free(paths: Sequence[Place], overwrite: bool) -> None:
-    for path in paths:
-        if path.is_dir():
-            raise Error("exists", f"{path} is a folder. Choose another output with -o.")
-        if not overwrite and (path.exists() if isinstance(path, Location) else os.path.lexists(path)):
-            raise Error(
-                "exists", f"{path} exists. Replace it with --overwrite, or choose another output with -o."
-            )

@@ -11,6 +11,7 @@ from tests.servers import serving
 
 ENGINES = [
     "onnxruntime",
+    pytest.param("c", marks=pytest.mark.slow),
     pytest.param("torch", marks=pytest.mark.slow),
     pytest.param("cuda", marks=[pytest.mark.slow, pytest.mark.gpu]),
     pytest.param("tensorflow", marks=pytest.mark.slow),

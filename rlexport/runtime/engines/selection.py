@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -11,7 +12,7 @@ from rlexport.runtime.engines import forking
 from rlexport.runtime.engines.base import Engine
 from rlexport.runtime.engines.gpus import Gpu, NoGpuError, find_gpu, list_gpus
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
-from rlexport.runtime.engines.registry import ENGINES
+from rlexport.runtime.engines.registry import ENGINES, FRAMEWORKS
 from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import replay_probes
 
@@ -42,7 +43,7 @@ def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
 
 def gpus_to_try(options: EngineOptions) -> list[Gpu]:
     """Return the GPUs that the options allow, this worker's own first. Where `auto` finds none, say so once."""
-    if options.device == "cpu":
+    if options.device == "cpu" or options.needs_cpu:
         return []
     if options.device != "auto":
         return [find_gpu(options.device, options.worker)]
@@ -62,6 +63,8 @@ def start_engine(name: str, bundle: Bundle, options: EngineOptions, gpu: Gpu | N
     """Start this engine on this device and replay the probes, or raise an Error."""
     device = gpu.device if gpu else "cpu"
     options = forking.options_that_work(name, options, gpu is not None)
+    if name not in options.offering:
+        options = replace(options, precision="float32")
     try:
         module = import_module(f"{__package__}.{ENGINES[name].module}")
         engine: Engine = getattr(module, ENGINES[name].class_name)(bundle, options, gpu)
@@ -83,7 +86,7 @@ def _first(
     bundle: Bundle, options: EngineOptions, gpus: Sequence[Gpu | None], failures: list[Error]
 ) -> Engine | None:
     for gpu in gpus:
-        order = sorted(ENGINES, key=lambda name: ENGINES[name].gpu_rank) if gpu else list(ENGINES)
+        order = sorted(FRAMEWORKS, key=lambda name: ENGINES[name].gpu_rank or 0) if gpu else FRAMEWORKS
         for name in order if options.engine == "auto" else [options.engine]:
             try:
                 return start_engine(name, bundle, options, gpu)

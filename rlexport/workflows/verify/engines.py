@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle
 from rlexport.runtime.engines.gpus import Gpu, list_gpus
-from rlexport.runtime.engines.registry import ENGINES
+from rlexport.runtime.engines.registry import FRAMEWORKS
 from rlexport.runtime.engines.selection import start_engine
 from rlexport.runtime.options import EngineOptions
 from rlexport.runtime.probes import probe_differences
@@ -33,7 +33,7 @@ def probe_everywhere(bundle: Bundle) -> Iterator[Probed]:
         gpus += list_gpus()
     for gpu in gpus:
         device = gpu.device if gpu else "cpu"
-        for name in ENGINES:
+        for name in FRAMEWORKS:
             try:
                 engine = start_engine(name, bundle, EngineOptions(name, device), gpu)
             except Error as error:

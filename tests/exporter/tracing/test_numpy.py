@@ -21,7 +21,10 @@ from tests.exporter.tracing.numpy_programs import (
     traced,
 )
 
-ENGINES = ["onnxruntime", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torch", "tensorflow"))]
+ENGINES = [
+    "onnxruntime",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("torch", "tensorflow", "c")),
+]
 PROGRAMS = 40
 
 

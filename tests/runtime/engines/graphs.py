@@ -8,6 +8,7 @@ from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.formats.spec import Graph, Tensor
 from rlexport.runtime.engines.onnx_runtime import Session
 from rlexport.runtime.engines.program import read_program
+from tests.compilers import assert_compiles_cleanly
 
 HEADER = f'<ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]>'
 
@@ -49,6 +50,17 @@ def on_tensorflow(model, inputs):
 
     with eagerly():
         return run_traced(trace(model, b"", {}), inputs, [value.name for value in model.graph.output])
+
+
+def on_c(model, inputs):
+    """The source must also compile as C and as C++ without a warning."""
+    from rlexport.runtime.engines.in_c.engine import Library
+    from rlexport.runtime.engines.in_c.source import Source
+
+    source = Source()
+    source.add("test", model, b"", inputs)
+    assert_compiles_cleanly("-Wno-unused-function", "-fsyntax-only", "-", text=source.text())
+    return Library(source).row_call("test")(inputs)
 
 
 def assert_same_arrays(found, expected, label=""):

@@ -1,4 +1,4 @@
-"""Every operator that an artifact may hold, on the torch and TensorFlow engines."""
+"""Every operator that an artifact may hold, on the torch, TensorFlow and C engines."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from tests.runtime.engines.graphs import (
     assert_capturable,
     assert_same_arrays,
     model_of,
+    on_c,
     on_onnxruntime,
     on_tensorflow,
     on_torch,
@@ -20,10 +21,10 @@ from tests.runtime.engines.samples import SAMPLES, real
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["torch", "tensorflow", pytest.param("torch-cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["torch", "tensorflow", "c", pytest.param("torch-cuda", marks=pytest.mark.gpu)])
 def run(request):
     if request.param != "torch-cuda":
-        yield {"torch": on_torch, "tensorflow": on_tensorflow}[request.param]
+        yield {"torch": on_torch, "tensorflow": on_tensorflow, "c": on_c}[request.param]
         return
     device = request.getfixturevalue("gpu")
     from rlexport.runtime.engines.on_torch.cuda import tf32

@@ -27,7 +27,7 @@ def with_buckets(bundle, record=lambda work: work):
     return engine
 
 
-@pytest.mark.parametrize("engine", ["torch", "tensorflow"])
+@pytest.mark.parametrize("engine", ["torch", "tensorflow", "c"])
 @pytest.mark.parametrize(
     "case", [case for case in all_cases() if case.converts_plainly], ids=lambda case: case.name
 )
