@@ -30,10 +30,11 @@ corpus: $(VENV)/.dev
 	$(BIN)/python -m tests.fixtures.make.corpus $(if $(ENVIRONMENTS),--environments "$(ENVIRONMENTS)") $(CASES)
 
 # Needs wrk.
-bench: $(VENV)/.dev
+bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.costly_clients
 	$(BIN)/python -m benchmarks.acting
+	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.evaluation
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.large_checkpoints

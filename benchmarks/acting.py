@@ -10,7 +10,8 @@ import torch
 
 import rlexport
 from benchmarks import models
-from rlexport.runtime.timing import step_call, time_calls, timed_batch
+from benchmarks.clocks import seconds_per_call
+from rlexport.runtime.timing import step_call, timed_batch
 
 TARGETS = {1: 12, 1024: 3}  # The least ratio, by batch size.
 
@@ -31,12 +32,6 @@ def rllib_call(module, observations):
         return distribution.from_logits(logits).to_deterministic().sample().numpy()
 
     return call
-
-
-def seconds_per_call(call, clock):
-    start = clock()
-    calls = len(time_calls(call, 0.2))
-    return (clock() - start) / calls
 
 
 def compare(theirs, ours, rounds, clock):

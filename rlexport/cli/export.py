@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from rlexport.cli.terminal import printable
-from rlexport.errors import Error, listing
+from rlexport.errors import Error
 
 _BY_SUFFIX: dict[str, Literal["onnx", "c"]] = {".onnx": "onnx", ".c": "c", ".h": "c"}
 
@@ -72,8 +72,6 @@ def export(
         )
     with fetched_artifact(artifact) as folder:
         bundle = read_bundle(folder, policy)
-    if graph and graph not in bundle.graphs:
-        raise Error("not-found", f"This policy has no {graph} graph, only {listing(bundle.graphs)}.")
     if float32:
         from rlexport.targets.float32 import as_float32
 

@@ -88,6 +88,11 @@ class Bundle:
     def policy(self) -> PolicySpec:
         return self.spec.policies[self.policy_id]
 
+    def graph(self, name: GraphName) -> bytes:
+        if name not in self.graphs:
+            raise Error("not-found", f"This policy has no {name} graph, only {listing(self.graphs)}.")
+        return self.graphs[name]
+
 
 def is_artifact(folder: Place) -> bool:
     """Return whether the folder says that it is one, damaged or not."""

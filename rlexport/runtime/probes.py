@@ -1,6 +1,7 @@
 """Replaying the inputs and outputs that were recorded at conversion, to show that an engine agrees."""
 
 import logging
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle, decode_tensors
-from rlexport.formats.spaces import Array
+from rlexport.formats.names import tensor_name
+from rlexport.formats.spaces import Array, leaves
 from rlexport.formats.spec import PROBES_FILE, GraphName
 
 if TYPE_CHECKING:  # The engines' package imports this module.
@@ -81,6 +83,36 @@ def replay_probes(bundle: Bundle, engine: "Engine", graphs: Iterable[GraphName] 
         differences["act/dist_inputs"],
         TOLERANCE,
         "changes an action" if action == np.inf else f"their actions by up to {action:.2g}",
+    )
+
+
+def report_changed_actions(bundle: Bundle, engine: "Engine", exact: "Engine") -> None:
+    """Log how a reduced precision changes the actions for random observations. The probes are too few to tell."""
+    from rlexport.formats.spaces.sampling import half_small
+
+    policy, probes = bundle.policy, decode_tensors(bundle.probes, PROBES_FILE)
+    graph, random = policy.graphs["act"], np.random.default_rng(0)
+    spaces = {tensor_name("observation", path): leaf for path, leaf in leaves(policy.observation_space)}
+    rows = min(max(2**20 // sum(math.prod(item.shape) for item in graph.inputs), 8), 256)
+    inputs = [
+        half_small(spaces[item.name], random, rows).astype(item.dtype)
+        if item.name in spaces
+        else np.take(probes[f"input/{item.name}"], range(rows), axis=0, mode="wrap")
+        for item in graph.inputs
+    ]
+    try:
+        outputs = zip(graph.outputs, engine.run("act", inputs), exact.run("act", inputs), strict=True)
+    except Exception:  # A custom model may take only what its environment gives.
+        return
+    gaps = np.max(
+        [row_differences(*pair) for item, *pair in outputs if item.name.startswith("action")], axis=0
+    )
+    moved = gaps[np.isfinite(gaps)].max(initial=0)
+    logging.getLogger("rlexport").warning(
+        "For %d random observations, %s changes %d choices%s. `rlexport eval --precision %s` shows its returns.",
+        *(rows, engine.precision, np.isinf(gaps).sum()),
+        f", and moves a continuous action by up to {moved:.2g}" if moved else "",
+        engine.precision,
     )
 
 

@@ -69,7 +69,7 @@ def export_c(
     if prefix and not is_file:
         stem = _as_name(prefix)
     if graph:
-        bundle = replace(bundle, graphs={name: bundle.graphs[name] for name in dict.fromkeys(("act", graph))})
+        bundle = replace(bundle, graphs={name: bundle.graph(name) for name in dict.fromkeys(("act", graph))})
     names = [f"{stem}.c", f"{stem}.h", f"{stem}_test.c"]
     files, staged = staged_files(folder, names, overwrite)
     writer = _Writer(bundle, _as_name(prefix or stem), names[1])

@@ -106,7 +106,7 @@ def _narrowed_graph(data: bytes, weights: bytes) -> bytes:
 
 
 def _require_resolution(mean: Array, scale: Array) -> None:
-    """Refuse where rounding a float64 observation near its mean matters. The probes lie elsewhere, and won't show it."""
+    """Refuse where rounding a float64 observation near its mean matters. The probes lie elsewhere."""
     with np.errstate(all="ignore"):
         moved = float(np.nanmax(np.abs(np.spacing(_narrowed_array(mean)) / 2 / scale), initial=0))
     if moved > TOLERANCE:

@@ -48,7 +48,7 @@ def export_onnx(
 
 
 def _self_contained(bundle: Bundle, graph: GraphName, opset: int) -> bytes:
-    loaded = ir.from_proto(onnx.load_model_from_string(bundle.graphs[graph]))
+    loaded = ir.from_proto(onnx.load_model_from_string(bundle.graph(graph)))
     _inline_weights(loaded.graph, bundle.weights, len(bundle.graphs[graph]))
     lower_opset(loaded, opset)
     loaded.metadata_props["artifact"] = bundle.spec.id

@@ -1,26 +1,32 @@
 """The ONNX Runtime engine."""
 
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle
 from rlexport.formats.spaces import Array
-from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName
+from rlexport.formats.spec import WEIGHTS_FILE, Graph, GraphName, PolicySpec
 from rlexport.runtime.cpus import usable_cpus
 from rlexport.runtime.engines.base import Engine, RowCall
 from rlexport.runtime.engines.gpus import Gpu, install_advice
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory, run_splitting
 from rlexport.runtime.options import EngineOptions
+from rlexport.runtime.probes import TOLERANCE, probe_differences
+
+if TYPE_CHECKING:
+    from rlexport.runtime.engines.editing import Editor
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
+_CONV = b"\x22\x04Conv"  # A node's operator, as protobuf has it.
 _CUDA = "CUDAExecutionProvider"
 # The two builds share their files, so both must go first.
 _INSTALL = install_advice(
@@ -108,19 +114,62 @@ class OnnxRuntimeEngine(Engine):
         self.device = gpu.device if gpu else "cpu"
         threads = int(options.threads or usable_cpus())
         cuda = _cuda_settings(gpu, options, len(bundle.graphs)) if gpu else None
-        self._sessions = {
-            name: Session(model, bundle.weights, bundle.policy.graphs[name], threads, cuda=cuda)
-            for name, model in bundle.graphs.items()
-        }
+        self._rows = threads * _rows_in_cache(bundle.policy)
+
+        def start(graphs: Mapping[GraphName, bytes]) -> None:
+            self._sessions = {
+                name: Session(model, bundle.weights, bundle.policy.graphs[name], threads, cuda=cuda)
+                for name, model in graphs.items()
+            }
+
+        graphs = bundle.graphs
+        # Most policies have no convolution, and so load without importing onnx.
+        if not gpu and any(_CONV in model for model in graphs.values()):
+            from rlexport.runtime.engines.fourier import transform_convolutions
+
+            graphs = _edited(graphs, bundle.weights, transform_convolutions)
+        start(graphs)
+        # An artifact that passes its probes as it was written must keep loading, whatever the rounding.
+        if graphs != bundle.graphs and max(probe_differences(bundle, self).values()) > TOLERANCE / 4:
+            start(graphs := bundle.graphs)
+        if options.precision == "int8":
+            from rlexport.runtime.engines.int8 import quantize_dense_layers
+
+            if (quantized := _edited(graphs, bundle.weights, quantize_dense_layers)) != graphs:
+                start(quantized)
+                self.precision = "int8"
 
     def run(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
-        if self.device == "cpu":
-            return self._sessions[graph].run(inputs)
-        return run_splitting(self._sessions[graph].run, inputs, self.device)
+        run, rows = self._sessions[graph].run, self._rows
+        if self.device != "cpu":
+            return run_splitting(run, inputs, self.device)
+        if len(inputs[0]) <= rows:
+            return run(inputs)
+        parts = [run([array[at : at + rows] for array in inputs]) for at in range(0, len(inputs[0]), rows)]
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
     def row_call(self, graph: GraphName) -> RowCall:
         # On a GPU, a bound input is uploaded when it is bound, and later changes to it would go unseen.
         return self._sessions[graph].row_call() if self.device == "cpu" else super().row_call(graph)
+
+
+def _rows_in_cache(policy: PolicySpec) -> int:
+    """Return how many rows a thread takes at once. More would push each layer's results out of the cache."""
+    numbers = sum(math.prod(item.shape) for graph in policy.graphs.values() for item in graph.inputs)
+    return min(max(2**21 // max(numbers, 1), 16), 256)
+
+
+def _edited(
+    graphs: dict[GraphName, bytes], weights: bytes, edit: "Callable[[Editor], None]"
+) -> dict[GraphName, bytes]:
+    from rlexport.runtime.engines.editing import Editor
+
+    edited = dict(graphs)
+    for name, model in graphs.items():
+        edit(editor := Editor(model, weights))
+        if editor.replaced:
+            edited[name] = editor.encoded()
+    return edited
 
 
 def _cuda_settings(gpu: Gpu, options: EngineOptions, sessions: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from rlexport.runtime.engines.gpus import Gpu, NoGpuError, find_gpu, list_gpus
 from rlexport.runtime.engines.memory import is_out_of_memory, no_memory
 from rlexport.runtime.engines.registry import ENGINES, FRAMEWORKS
 from rlexport.runtime.options import EngineOptions
-from rlexport.runtime.probes import replay_probes
+from rlexport.runtime.probes import replay_probes, report_changed_actions
 
 NO_GPU_FOUND = "No GPU was found, so policies run on the CPU."
 _log = logging.getLogger("rlexport")
@@ -37,7 +37,12 @@ def open_engine(bundle: Bundle, options: EngineOptions) -> Engine:
     why = _reasons(failures) or "It passed the probes."
     _log.info("%s runs on %s, %s. %s", brief(bundle.policy_id), engine.name, engine.device, why)
     if engine.precision != options.precision:
-        _log.warning("%s on %s has no %s: it runs in float32.", engine.name, engine.device, options.precision)
+        text = "%s on %s has no %s for this policy: it runs in float32."
+        _log.warning(text, engine.name, engine.device, options.precision)
+    elif engine.precision != "float32":
+        report_changed_actions(
+            bundle, engine, start_engine(FRAMEWORKS[0], bundle, EngineOptions(threads=1), None)
+        )
     return engine
 
 

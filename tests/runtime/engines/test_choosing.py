@@ -209,7 +209,7 @@ def test_a_missing_framework_names_its_extra(cartpole, base_install, engine):
         {"device": 0},
         {"threads": 0},
         {"threads": "2"},
-        {"precision": "int8"},
+        {"precision": "int4"},
         {"precision": "float16", "engine": "onnxruntime"},
         {"gpu_memory": "lots"},
     ],
