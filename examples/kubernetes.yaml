@@ -17,6 +17,7 @@ spec:
     spec:
       # Or the Service below would give every pod RLEXPORT_PORT=tcp://10.0.0.1:80, the variable of --port.
       enableServiceLinks: false
+      terminationGracePeriodSeconds: 45  # More than --drain, --timeout for running requests, and a recording's flush.
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

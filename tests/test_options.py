@@ -110,3 +110,11 @@ def test_a_nested_option_is_hidden_by_one_of_the_same_name():
 def test_a_number_is_checked_for_its_type_and_range(value):
     with pytest.raises(rlexport.Error, match="keep must be a whole number of at least 0"):
         ServerOptions((), keep=value)
+
+
+def test_a_command_names_its_flag_and_python_its_keyword(converted):
+    team = converted("2.61.0-ppo-torch-multi-agent").path
+    assert "--max-steps must be" in run_cli("eval", team, "--env", "x", "--max-steps", 0).stderr
+    assert "give --policy with one of 'driver'" in run_cli("bench", team).stderr
+    with pytest.raises(rlexport.Error, match=r"^max_steps must be"):
+        rlexport.evaluate(team, "x", max_steps=0)

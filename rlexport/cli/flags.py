@@ -31,9 +31,15 @@ def with_flags(command: Callable[..., None], without: tuple[str, ...] = ()) -> C
         else:
             parameters.append(item.replace(kind=inspect.Parameter.KEYWORD_ONLY))
 
+    flags = {name: _flag(name, item) for kind in kinds.values() for name, item in kind.declared().items()}
+    flags |= {"policy": "--policy"} if "policy" in own else {}
+
     def run(**given: Any) -> None:
         values = {name: _READERS[name](value) if name in _READERS else value for name, value in given.items()}
-        command(**{name: kinds[name].gather(values) if name in kinds else values[name] for name in own})
+        try:
+            command(**{name: kinds[name].gather(values) if name in kinds else values[name] for name in own})
+        except Error as error:
+            raise Error(error.code, _with_flag_names(error.message, flags)) from None
 
     annotations = {item.name: item.annotation for item in parameters}
     run.__name__, run.__doc__, run.__annotations__ = command.__name__, command.__doc__, annotations
@@ -41,12 +47,28 @@ def with_flags(command: Callable[..., None], without: tuple[str, ...] = ()) -> C
     return run
 
 
+def _with_flag_names(message: str, flags: dict[str, str]) -> str:
+    """Return a message that names the flag where it named Python's keyword."""
+    first, rest = message.partition(" must be ")[::2]
+    if first in flags:
+        return f"{flags[first]} must be {rest}"
+    for name, flag in flags.items():
+        message = message.replace(f"set `{name}` to ", f"give {flag} with ").replace(
+            f"Leave `{name}` ", f"Leave {flag} "
+        )
+    return message
+
+
+def _flag(name: str, declared: Declared) -> str:
+    return declared.flag or f"--{name.replace('_', '-')}"
+
+
 def _is_options(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Options)
 
 
 def _parameter(name: str, declared: Declared) -> inspect.Parameter:
-    flag, kind, default = declared.flag or f"--{name.replace('_', '-')}", declared.type, declared.default
+    flag, kind, default = _flag(name, declared), declared.type, declared.default
     if declared.repeatable:
         kind = list[str]
     elif name in _READERS or not (kind in (bool, int, float) or get_origin(kind) is Literal):

@@ -119,7 +119,11 @@ async def _echo(request_id: bytes, send: Send, message: Message) -> None:
 
 def _routes(service: Service) -> FastAPI:
     api = FastAPI(
-        title="rlexport", version=rlexport.__version__, redoc_url=None, lifespan=lambda _: service.running()
+        title="rlexport",
+        version=rlexport.__version__,
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lambda _: service.running(),
     )
     api.state.service = service
     api.openapi = partial(openapi_document, api, service)  # type: ignore[method-assign]

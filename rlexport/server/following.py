@@ -168,6 +168,8 @@ class _Path(_Watched):
         is_hung = self.look.is_running or any(folder.look.is_running for folder in self.folders)
         if not (is_hung or any(folder.versions for folder in self.folders) or folders.is_empty(self.path)):
             raise Error("not-found", f"{self.path} is no artifact, and no folder of models.")
+        if self.follower.options.name and "models" in self.layouts:
+            raise Error("bad-argument", f"--name is for one model, and {self.path} is a folder of models.")
         serves = any(folder.model.loaded for folder in self.folders)
         for error in [folder.error for folder in self.folders if folder.error]:
             if error.code in _FATAL or not serves:
@@ -218,7 +220,8 @@ class _Folder(_Watched):
         super().__init__(path, self._look)
         self._parent, self._follower = parent, parent.follower
         self._layout: Layout = "model" if path == parent.path else "models"
-        self.model = self._follower.make_model(folders.model_name(path), path)
+        name = self._follower.options.name if self._layout == "model" else None
+        self.model = self._follower.make_model(name or folders.model_name(path), path)
         self.versions: dict[str | None, Path] = {}
         self.error: Error | None = None
         self.is_named = False  # By a request.

@@ -19,6 +19,12 @@ class ServerOptions(Options):
 
     paths: tuple[Path, ...]  # Artifacts and model folders.
     engine: EngineOptions = EngineOptions(device="auto")
+    name: str | None = option(
+        None,
+        "The model's name, where the only PATH is one model. By default, its folder's.",
+        "NAME",
+        has_variable=True,
+    )
     strict: bool = option(False, "Refuse an artifact that rests on an assumption.", has_variable=True)
     poll: float = option(
         1, "How often to look for new artifacts. 0 never does.", "SECONDS", low=0, has_variable=True
@@ -56,6 +62,12 @@ class ServerOptions(Options):
         super().__post_init__()
         if self.api_key is not None and not self.api_key.strip():
             raise Error("bad-argument", "The API key is empty. Give one, or unset RLEXPORT_API_KEY.")
+        if self.name is not None and not (
+            0 < len(self.name) <= 255 and self.name.isprintable() and "/" not in self.name
+        ):
+            raise Error("bad-argument", f"--name takes a name without a slash, not {brief(self.name)}.")
+        if self.name is not None and len(self.paths) > 1:
+            raise Error("bad-argument", "--name is for one model, and there are several paths.")
         if self.record is not None and (not self.record or as_url(self.record)):
             raise Error("bad-argument", "--record takes a local folder.")
         if self.record_bytes < _LEAST_RECORD_BYTES:

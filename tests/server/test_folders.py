@@ -12,6 +12,7 @@ import pytest
 from rlexport.server import following
 from rlexport.server.app import create_app
 from rlexport.server.options import ServerOptions
+from tests.cases import run_cli
 from tests.server.test_batching import run, together
 from tests.server.zoo import POLE, assert_error, metric
 from tests.servers import eventually, publish, serving
@@ -200,3 +201,12 @@ def test_a_new_worker_does_not_serve_an_older_version_beside_its_sibling(models,
         assert metric(scrape(server), "model_workers", version="1") == 0
         shutil.copy(cartpole.path / "spec.json", models / "2")
         eventually(lambda: metric(scrape(server), "model_workers", version="2") == 2, 60)
+
+
+def test_a_model_can_be_named_apart_from_its_folder(cartpole, tmp_path):
+    publish(cartpole, tmp_path / "models")
+    with serving(tmp_path / "models", env={"RLEXPORT_NAME": "pole"}) as server:
+        assert server.act(model="pole", obs=POLE)["version"] == cartpole.id
+        assert server.http.get("/v2/models/pole/ready").is_success
+    for paths in ([tmp_path], [cartpole.path, tmp_path / "models"]):
+        assert "--name is for one model" in run_cli("serve", *paths, "--port", 0, "--name", "pole").stderr

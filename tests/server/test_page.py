@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 
 import numpy as np
@@ -12,7 +13,7 @@ import rlexport
 from rlexport.formats.spaces import Box, Dict, Discrete
 from rlexport.formats.spec import Assumption
 from tests.built import linear_policy
-from tests.cases import CARTPOLE
+from tests.cases import CARTPOLE, Case
 from tests.contract.kinds import (
     DQN,
     LSTM,
@@ -23,7 +24,7 @@ from tests.contract.kinds import (
     play,
     steps,
 )
-from tests.servers import serving
+from tests.servers import publish, serving
 
 pytestmark = pytest.mark.slow
 
@@ -169,7 +170,11 @@ def test_an_episode_steps_and_resets(page, expect, converted):
 
 def test_a_bad_field_is_named_and_leaves_no_stale_action(page, expect):
     choose(page, "rover")
-    for text, words in [("9", "observation['gear'] holds 9"), ("", "gear needs a number")]:
+    for text, words in [
+        ("9", "gear must be from 0 to"),
+        ("1.5", "gear needs a whole number"),
+        ("", "gear needs a number"),
+    ]:
         page.get_by_label("gear").fill(text)
         expect(page.get_by_role("alert")).to_contain_text(words)
         expect(page.locator("#action")).to_have_count(0)
@@ -189,7 +194,7 @@ def test_an_image_is_edited_as_json(page, expect):
 
 def test_a_policy_is_chosen_from_several(page, expect):
     choose(page, "team")
-    page.get_by_label("Policy").select_option("signal")
+    page.get_by_label("Policy").select_option(label="signal")
     expect(bars(page)).to_have_count(4)
     assert len(run_curl(page)["dist_inputs"]) == 4
 
@@ -217,3 +222,164 @@ def test_a_model_that_arrives_later_appears(page, expect, cartpole, tmp_path):
         expect(page.locator("#action")).to_be_visible()
         assert "Authorization" not in page.locator("#curl").text_content()
     expect(page.locator("#notice")).to_contain_text("does not answer")
+
+
+def sent(page):
+    """The body in the curl command."""
+    return json.loads(page.locator("#curl").text_content().partition("-d '")[2][:-1])
+
+
+def test_a_typed_number_is_taken_as_meant_or_marked(page, expect):
+    field = page.get_by_label("observation[2]")
+    for text, number in {"-0,03": -0.03, "\u22120.04": -0.04, " +.5e-1 ": 0.05, "0,125": 0.125}.items():
+        field.fill("")
+        field.press_sequentially(text)
+        expect(page.locator("#action")).to_be_visible()
+        assert sent(page)["observation"][2] == number
+    for text in ("1.2.3", "1a2", "1,000", "0x10", "1 2", "1e99"):
+        field.fill("")
+        field.press_sequentially(text)
+        expect(field).to_have_attribute("aria-invalid", "true")
+        expect(page.get_by_role("alert")).to_contain_text("observation[2]")
+        expect(page.locator("#action")).to_have_count(0)
+    field.fill("7")
+    expect(page.get_by_role("note")).to_contain_text("7 is outside the space")
+    expect(page.locator("#action")).to_be_visible()
+
+
+def test_an_error_is_in_view_on_a_phone(page, expect):
+    page.set_viewport_size({"width": 360, "height": 400})
+    choose(page, "lstm")
+    page.get_by_label("observation[0]").fill("x")
+    page.get_by_role("button", name="Step").click()
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    expect(page.get_by_label("observation[0]")).to_be_focused()
+
+
+def test_answers_are_credited_to_their_artifact(page, expect, cartpole, other_cartpole, converted, tmp_path):
+    obs = steps(CARTPOLE)[0]["obs"]
+    publish(cartpole, tmp_path / "pole" / "1")
+    with serving(tmp_path, "--poll", 0.05) as own:
+        page.goto(own.url)
+        enter(page, obs)
+        publish(converted(LSTM), tmp_path / "a second model")
+        expect(page.locator("nav h3")).to_have_count(2)
+        for artifact in (cartpole, other_cartpole):
+            publish(artifact, tmp_path / "pole" / "1")
+            expect(page.locator("#facts")).to_contain_text(artifact.id)
+            page.get_by_role("button", name="Act", exact=True).click()
+            expect(bars(page)).to_have_text(percentages(rlexport.load(artifact).decide(obs).dist_inputs))
+            assert sent(page)["version"] == artifact.id
+
+
+def test_the_observation_and_the_focus_stay_and_the_address_holds_the_choice(page, expect):
+    page.get_by_label("observation[1]").fill("0.123456789")
+    page.get_by_role("button", name="version 1").click()
+    expect(page.locator("#subtitle")).to_contain_text("version 1")
+    expect(page.get_by_label("observation[1]")).to_have_value("0.123456789")
+    expect(page.get_by_role("button", name="version 1")).to_be_focused()
+    page.reload()
+    expect(page.locator("#subtitle")).to_contain_text("version 1")
+    choose(page, "team")
+    page.get_by_label("Policy").focus()
+    page.get_by_label("Policy").select_option(label="signal")
+    expect(bars(page)).to_have_count(4)
+    expect(page.get_by_label("Policy")).to_be_focused()
+    page.reload()
+    expect(bars(page)).to_have_count(4)
+    page.evaluate("() => { location.hash = 'model=gone'; }")
+    expect(page.locator("#notice")).to_contain_text("is not served")
+
+
+def test_a_long_list_is_in_order_and_shows_the_form(page, expect, cartpole, tmp_path):
+    for number in range(1, 41):
+        publish(cartpole, tmp_path / str(number))
+    (tmp_path / "pin").write_text("9")
+    with serving(tmp_path) as own:
+        page.goto(own.url)
+        labels = [f"version {number}" for number in range(40, 0, -1)]
+        expect(page.locator("nav button span:first-child")).to_have_text(labels)
+        page.locator("nav button").last.click()
+        expect(page.locator("#subtitle")).to_contain_text("version 1 ")
+        expect(page.get_by_label("observation[0]")).to_be_in_viewport()
+
+
+def test_every_quick_press_is_a_step(page, expect, converted):
+    choose(page, "lstm")
+    step = {"obs": steps(LSTM)[0]["obs"], "reward": 0}
+    enter(page, step["obs"])
+    page.evaluate("() => { for (let i = 0; i < 5; i++) document.getElementById('act').click(); }")
+    expect(page.locator("#step")).to_have_text("Step 5")
+    expect(bars(page)).to_have_text(
+        percentages(play(rlexport.load(converted(LSTM)).episode(), [step] * 5)[-1])
+    )
+
+
+def test_a_hung_server_is_reported_until_it_is_back(page, expect, cartpole):
+    with serving(cartpole.path, "--device", "cpu") as own:
+        page.goto(own.url)
+        expect(page.locator("#action")).to_be_visible()
+        own.process.send_signal(signal.SIGSTOP)
+        try:
+            expect(page.locator("#notice")).to_contain_text("does not answer")
+        finally:
+            own.process.send_signal(signal.SIGCONT)
+        expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_a_picture_is_uploaded_and_shown(page, expect, tmp_path):
+    from PIL import Image
+
+    grey = np.random.default_rng(0).integers(0, 256, (42, 42), np.uint8)
+    Image.fromarray(grey).save(tmp_path / "frame.png")
+    (tmp_path / "notes.png").write_text("no picture")
+    choose(page, "pixels")
+    page.get_by_label("Upload a picture").set_input_files(tmp_path / "notes.png")
+    expect(page.get_by_role("alert")).to_contain_text("no picture")
+    page.get_by_label("Upload a picture").set_input_files(tmp_path / "frame.png")
+    expect(page.get_by_role("note")).to_contain_text("grey in each of the 4 channels")
+    np.testing.assert_equal(json.loads(page.locator("textarea").input_value()), np.stack([grey] * 4, -1))
+    shown = page.locator("canvas").evaluate(
+        "(node) => [...node.getContext('2d').getImageData(42, 0, 42, 42).data]"
+    )
+    np.testing.assert_equal(shown[::4], grey.ravel())
+    expect(page.locator("#action")).to_be_visible()
+
+
+def test_a_mask_and_an_explored_action_are_repeated_by_curl(page, expect):
+    choose(page, "dqn")
+    page.get_by_text("Action mask").click()
+    for action in (0, 2):
+        page.get_by_label(f"Allow action {action}").uncheck()
+    expect(bars(page).first).to_have_text("-Infinity")
+    assert (page.locator("#action").text_content(), run_curl(page)["action"]) == ("1", 1)
+    page.get_by_label("Allow action 1").uncheck()
+    expect(page.get_by_role("alert")).to_contain_text("allows nothing")
+    choose(page, "gripper")
+    page.get_by_label("Explore").check()
+    expect(page.locator(".numbers")).to_contain_text("Log-probability")
+    assert float(page.locator(".numbers output").last.text_content()) == pytest.approx(
+        run_curl(page)["logp"], rel=1e-3
+    )
+
+
+def test_a_multi_agent_step(page, expect):
+    light = Case(MULTI_AGENT).episodes("signal")[0][0]
+    choose(page, "team")
+    page.get_by_label("Policy").select_option(label="All agents")
+    expect(page.locator("#decision h2")).to_have_text(["car", "light"])
+    for at, number in enumerate(light["obs"]):
+        page.get_by_label(f"light: observation[{at}]").fill(repr(float(number)))
+    page.get_by_label("car", exact=True).uncheck()
+    expect(bars(page)).to_have_text(percentages(light["dist_inputs"]))
+    assert run_curl(page)["actions"] == {"light": light["action"]}
+
+
+def test_docs_without_the_internet_links_to_the_json(browser, server, expect):
+    with browser.new_context(http_credentials={"username": "", "password": "sesame"}) as context:
+        page = context.new_page()
+        page.route("https://**/*", lambda route: route.abort())
+        page.goto(f"{server.url}/docs")
+        expect(page.locator("body")).to_contain_text("from the internet")
+        page.get_by_role("link", name="openapi.json").click()
+        expect(page.locator("body")).to_contain_text('"openapi"')

@@ -8,16 +8,22 @@ const address = (path) => new URL(path, location.origin + location.pathname);
 // A longer body goes through standard input, since systems limit an argument's length.
 const LONGEST_ARGUMENT = 30_000;
 
-async function call(url, options) {
-  const response = await fetch(url, options).catch(() => {
-    throw new Error("The server does not answer.");
+// Loading a version for a request may take this long.
+const PATIENCE_MS = 35_000;
+
+export class NoAnswer extends Error {}
+
+async function call(url, options, patience = PATIENCE_MS) {
+  const response = await fetch(url, { ...options, signal: AbortSignal.timeout(patience) }).catch(() => {
+    throw new NoAnswer("The server does not answer.");
   });
   const reply = await response.json().catch(() => null);
   if (!response.ok || !reply) throw new Error(reply?.error ?? `The server answered with status ${response.status}.`);
   return reply;
 }
 
-export const get = (path, query = {}) => call(Object.assign(address(path), { search: new URLSearchParams(query) }));
+export const get = (path, query, patience) =>
+  call(Object.assign(address(path), { search: new URLSearchParams(query) }), {}, patience);
 
 export const act = (body) =>
   call(address("act"), { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });

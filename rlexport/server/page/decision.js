@@ -16,7 +16,7 @@ export function decisionNodes(policy, reply) {
     .filter(([, number]) => number !== null)
     .map(([label, number]) => element("p", {}, quiet(label), element("output", {}, short(number))));
   return [
-    element("p", { id: "action", className: text.length > 18 ? "long" : "" }, text),
+    element("p", { className: text.length > 18 ? "action long" : "action" }, text),
     ...distribution(policy, reply.action, reply.dist_inputs.map(toNumber)),
     element("div", { className: "numbers" }, ...numbers),
   ];

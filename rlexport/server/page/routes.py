@@ -32,6 +32,12 @@ async def page() -> Response:
     return await page_file("index.html")
 
 
+@router.get("/docs")
+async def docs() -> Response:
+    """Return Swagger UI's page. FastAPI's own stays blank without the internet."""
+    return Response(_FILES["docs.html"][0], media_type="text/html")
+
+
 @router.get("/page/policy")
 async def page_policy(request: Request, model: str, version: str, policy: str | None = None) -> Response:
     """Return a policy, by default the version's first, with a new random observation."""
@@ -46,6 +52,7 @@ async def page_policy(request: Request, model: str, version: str, policy: str | 
         "algorithm": spec.source.algorithm,
         "stateful": spec.policies[name].stateful,
         "usesReward": spec.policies[name].uses_reward,
+        "takesMask": served.runners[name].masks.refusal is None,
         "runsOn": f"{served.engine.name} on {served.engine.device}",
         "facts": [*source_rows(spec.source), *policy_rows(spec.policies[name]), ("artifact", spec.id)],
         "observation": sample(spec.policies[name].observation_space, np.random.default_rng()),

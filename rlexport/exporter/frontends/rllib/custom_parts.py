@@ -6,7 +6,7 @@ from rlexport.exporter.frontends.rllib.algorithms import known_name
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.examples import example_network
 from rlexport.exporter.frontends.rllib.module_stack.connectors import custom_connectors
-from rlexport.exporter.frontends.rllib.notes import EXAMPLES, code_option
+from rlexport.exporter.frontends.rllib.notes import EXAMPLES, code_option, is_importable
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import EXPLORATIONS, exploration
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import CONNECTORS as POLICY_CONNECTORS
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import preprocessor_name
@@ -58,12 +58,12 @@ def refuse_custom_parts(context: Context) -> None:
         )
 
     def needs_code(kind: str, name: object, otherwise: str = "") -> None:
-        is_example = str(name).startswith(EXAMPLES)
-        where = (
-            "It is one of Ray's examples"
-            if is_example
-            else "Name the file that defines it, or your project's folder"
-        )
+        if str(name).startswith(EXAMPLES):
+            where = "It is one of Ray's examples"
+        elif is_importable(str(name)):
+            where = "Give --code its file or your project's folder. Or, in a folder from which it imports"
+        else:
+            where = "Name the file that defines it, or your project's folder"
         where += f": {code_option(str(name))}"
         message = f"The policy has a custom {kind}, {brief(name, 160)}, whose code is not in the checkpoint. {where}"
         if context.options.code is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rlexport.errors import Error, shell_word
+from rlexport.errors import Error
 from rlexport.formats.spec import Assumption
 
 # When there are several, the code is that of the one that the user must deal with first.
@@ -51,5 +51,14 @@ def combined(errors: list[Error], message: str) -> Error:
 
 
 def code_option(name: str) -> str:
-    """Return the --code to advise for a class. Only for one of Ray's examples is the place known."""
-    return f"--code {shell_word(name.rpartition('.')[0]) if name.startswith(EXAMPLES) else 'model.py'}"
+    """Return the --code to advise for a class, by the name under which it was imported where that is recorded."""
+    module, _, own = name.rpartition(".")
+    if not is_importable(name):
+        return "--code PATH"
+    return f"--code {module}" if name.startswith(EXAMPLES) else f"--code {module}:{own}"
+
+
+def is_importable(name: str) -> bool:
+    *module, own = name.split(".")
+    is_plain = len(name) < 160 and name.isascii() and all(part.isidentifier() for part in (*module, own))
+    return is_plain and bool(module) and module[0] != "__main__"

@@ -126,7 +126,7 @@ def _further_needs(context: Context) -> Iterator[str]:
         return
     if context.checkpoint.layout != "rlmodule" and not has_rllib_names(weights):
         shapes = [f"{name} {array.shape}" for name, array in weights.items()]
-        yield f"No built-in model has the tensors {listing(shapes)}. Also name the model's file: --code model.py"
+        yield f"No built-in model has the tensors {listing(shapes)}. Also name the model's file: --code PATH"
     is_torch = not any("/" in name for name in weights)
     stored = stored_convolutions(NamedWeights(weights, is_torch))
     if stored and settings.stated("model.conv_filters") is ABSENT:
