@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -65,6 +66,11 @@ def assert_serves(command, folder):
             )
             with httpx.Client(base_url=url, trust_env=False) as http:
                 assert http.post("/act", json={"observation": [0, 0, 0.1, 0]}).json()["action"] == 1
+                for address in (url, f"ws{url[4:]}/ws"):
+                    script = "import rlexport, sys; print(rlexport.connect(sys.argv[1]).episode().act([0, 0, 0.1, 0]))"
+                    asked = [command.with_name("python"), "-c", script, address]
+                    assert subprocess.check_output(asked, cwd=folder) == b"1\n"
+                assert "/act" in http.get("/openapi.json").json()["paths"]
                 assert "<html" in http.get("/").text
         finally:
             server.terminate()
@@ -79,3 +85,47 @@ def test_version_and_completion():
     assert run_cli("--version").stdout == f"rlexport {rlexport.__version__}\n"
     words = {"_RLEXPORT_COMPLETE": "complete_bash", "COMP_WORDS": "rlexport convert --ov", "COMP_CWORD": "2"}
     assert run_cli(env={**os.environ, **words}).stdout.split() == ["--overwrite"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="The paths are a Unix environment's.")
+def test_the_lowest_declared_versions_work(wheel, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = [
+        *project["dependencies"],
+        *project["optional-dependencies"]["eval"],
+        *project["optional-dependencies"]["remote"],
+    ]
+    lowest = [item.partition(",")[0].replace(">=", "==") for item in declared]
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    pip, command = (tmp_path / "env" / "bin" / name for name in ("pip", "rlexport"))
+    subprocess.run([pip, "install", "-q", "--no-compile", wheel, *lowest], check=True, cwd=tmp_path)
+    for words in [
+        ["--help"],
+        ["convert", Case(CARTPOLE).checkpoint, "-o", "model"],
+        [
+            "convert",
+            Case("2.61.0-ppo-torch-frame-stacking").checkpoint,
+            "-o",
+            "file://" + str(tmp_path / "cnn"),
+        ],
+        ["verify", "cnn"],
+        ["inspect", "model"],
+        ["export", "model", "-o", "model.onnx", "--float32"],
+        ["compare", "model", "model", "--env", "CartPole-v1", "--episodes", "2", "--precision", "int8"],
+        [
+            "watch",
+            Case("2.61.0-ppo-torch-grid-search").folder / "run",
+            "-o",
+            "models",
+            "--once",
+            "--env",
+            "CartPole-v1",
+            "--episodes",
+            "1",
+            "--tensorboard",
+            "board",
+        ],
+    ]:
+        subprocess.run([command, *words], check=True, cwd=tmp_path)
+    assert_serves(command, tmp_path)

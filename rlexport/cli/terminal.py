@@ -108,6 +108,14 @@ def show_logs(level: str) -> None:
         format="%(asctime)s %(levelname)s %(name)s: %(message)s",
         datefmt="%H:%M:%S",
     )
+    for name in (
+        "fsspec",
+        "s3fs",
+        "gcsfs",
+        "botocore",
+        "aiobotocore",
+    ):  # At debug they log passwords and signatures.
+        logging.getLogger(name).setLevel(max(logging.INFO, logging.root.level))
 
 
 @contextmanager

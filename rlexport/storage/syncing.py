@@ -34,8 +34,20 @@ class SyncedFolder:
                 if entry.modified:
                     os.utime(stage, (entry.modified, entry.modified))
             self._copied[name] = entry
+        if changed:
+            self._date_folders(files)
         differences = files.items() ^ self._list().items() if changed else set()
         return {place_below(self.folder, name) for name, _ in differences}
+
+    def _date_folders(self, files: dict[str, Entry]) -> None:
+        """Give each folder the time of its newest file. A checkpoint is known by its folders' times too."""
+        times: dict[Path, float] = {}
+        for name, entry in files.items():
+            for folder in place_below(self.folder, name).relative_to(self.folder).parents:
+                times[folder] = max(entry.modified, times.get(folder, 0))
+        for folder, time in times.items():
+            with suppress(FileNotFoundError):
+                os.utime(self.folder / folder, (time, time))
 
     def _list(self) -> dict[str, Entry]:
         return {name: entry for name, entry in self.source.files().items() if self._is_wanted(name)}

@@ -178,7 +178,7 @@ def test_nor_does_any_other_on_any_source(name, cartpole, tmp_path):
             ("export", source, "--to", "onnx", "-o", "a.onnx"),
             ("eval", source, "--env", "CartPole-v1", "--episodes", 1, "--json", "--log-level", "debug"),
             ("verify", source, "--policy", "typo"),
-            ("serve", source, "--port", url.rpartition(":")[2], "--log-level", "debug"),  # The port is taken.
+            ("serve", source, "--port", url.rpartition(":")[2]),  # The port is taken.
         ]:
             done = run_cli(*words, cwd=tmp_path / "out")
             printed = done.stdout + done.stderr

@@ -15,7 +15,7 @@ from rlexport.targets.onnx_file import export_onnx
 from tests.built import artifact_of
 from tests.cases import Case, assert_same, run_cli
 from tests.contract.kinds import CONTINUOUS, refused
-from tests.runtime.engines.graphs import on_onnxruntime
+from tests.runtime.engines.graphs import on_onnxruntime, on_tensorflow
 from tests.runtime.engines.samples import SAMPLES
 from tests.targets.episodes import BUILT_IN, assert_play_like_rllib, first_policy
 
@@ -65,6 +65,22 @@ def test_a_policy_that_needs_float64_is_refused(tmp_path):
     narrowed("float32", 1e6 + 0.1)
     with refused("mismatch", "large mean moves by 3.1", "leave --float32 off"):
         narrowed("float64", 1e6 + 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_it_survives_tensorflow_and_tflite_too():
+    from rlexport.runtime.engines.on_tensorflow import tf
+    from rlexport.runtime.engines.on_tensorflow.graph import eagerly, trace
+
+    model, inputs = SAMPLES["float64 filter"]
+    narrow = onnx.load_model_from_string(_narrowed_graph(model.SerializeToString(), b""))
+    expected = on_onnxruntime(model, inputs)[0]
+    assert_same(on_tensorflow(narrow, inputs)[0], expected)
+    with eagerly():
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([trace(narrow, b"", {})], tf.Module())
+        run = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner()
+    assert_same(run(x=inputs[0])["y"], expected)
 
 
 @pytest.mark.slow

@@ -97,6 +97,10 @@ class _Values:
             if not name:
                 continue
             y.set_shape(shapes.get(name))
+            if step.op in ("Add", "Sub") and y.dtype.is_floating and self._arrays.keys() & step.inputs:
+                y = tf.ensure_shape(
+                    y, y.shape
+                )  # Or Grappler makes x + (a - b) of (x + a) - b, which rounds otherwise.
             self._tensors[name] = y
             if step.op == "Shape":
                 sizes = self.tensor(step.inputs[0]).shape.as_list()
