@@ -7,7 +7,7 @@ export RAY_USAGE_STATS_ENABLED := 0
 # Keeps Ray on 127.0.0.1, on Linux too.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER := 0
 
-.PHONY: bench soak gpu-wheels demo test test-slow lint
+.PHONY: docs bench soak gpu-wheels demo test test-slow lint
 
 demo: $(VENV)/.eval
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.test
+	$(BIN)/python docs/generate.py
 
 # Trains the cases in CASES again, by default all fixtures. See tests/fixtures/make/README.md.
 .PHONY: corpus

@@ -1,7 +1,7 @@
 """Everything that a GPU must pass, in one command: python -m benchmarks.gpu_check
 
 It runs `rlexport doctor`, the GPU tests, a server under load through reloads, and the benchmark, and writes
-one file of results. It needs neither the network nor Ray: see docs/gpu.md. Without a GPU it runs on the CPU.
+one file of results. It needs neither the network nor Ray: see docs/contributing.md. Without a GPU it runs on the CPU.
 This module imports only the standard library, since the rest may still be in wheels.
 """
 

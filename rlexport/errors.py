@@ -36,6 +36,34 @@ Code = Literal[
     "unsupported",
 ]
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
+MEANINGS: dict[Code, str] = {
+    "bad-argument": "An argument is wrong or missing, such as `reward`, `seed`, or `policy` where there are several.",
+    "bad-observation": "An observation does not fit its space.",
+    "bad-request": "The server can't read the request's body, or the route does not take its method.",
+    "bad-state": "A state is missing, damaged, or from another artifact or policy.",
+    "busy": "The server's queue is full, or it is not ready. Try again.",
+    "code-failed": "Your model's or environment's code raised an exception.",
+    "corrupt": "A file is damaged, changed or incomplete.",
+    "exists": "The output's place is taken.",
+    "forbidden": "The server refuses the request's origin or host name.",
+    "gone": "The server no longer has the version that began the episode.",
+    "internal": "The server failed. Its log says why.",
+    "io": "A file, a store or a server can't be read, written or reached.",
+    "mismatch": "These disagree: weights and spaces, an engine and the probes, or an artifact and RLlib.",
+    "needs-code": "The checkpoint has a custom model or connector, whose code is needed.",
+    "needs-extra": "An optional package is missing.",
+    "needs-settings": "The checkpoint does not record a setting that is needed.",
+    "needs-spaces": "The checkpoint does not record its spaces.",
+    "newer-format": "The artifact needs a newer rlexport.",
+    "no-device": "The GPU is missing, unusable or out of memory, or the server's engine has failed.",
+    "no-weights": "The checkpoint holds no weights.",
+    "not-finite": "The weights, or the network's output for this observation, hold NaN or infinity.",
+    "not-found": "There is no such path, model, version or policy.",
+    "strict": "An assumption is needed, and `strict` refuses it.",
+    "too-large": "A stated limit is passed.",
+    "unauthorized": "The API key is missing or wrong.",
+    "unsupported": "rlexport or this policy can't do that.",
+}
 
 
 class Error(Exception):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,10 +10,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-import typer.main
 
 import rlexport
-from rlexport.cli import make_app
 from tests.cases import CASES
 from tests.clusters import local_ray
 from tests.servers import serving
@@ -20,21 +19,9 @@ from tests.stores import local_s3, needs_s3
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGE_OF = {
-    "bench": "python-api",
-    "compare": "comparing",
-    "convert": "converting",
-    "doctor": "gpu",
-    "eval": "evaluation",
-    "export": "export",
-    "inspect": "converting",
-    "serve": "serving",
-    "verify": "verifying",
-    "watch": "training-loop",
-}
 # What needs a GPU, a cluster, a container engine or an old Python, or has a test of its own.
 NOT_RUN = re.compile(
-    r"(docker|kubectl|make|pip|git|pytest|python|npm|serve run|\.ci/run) |.*(\| node |--device cuda|--python )"
+    r"(docker|kubectl|make|pip|git|pytest|python[\d.]*|npm|serve run) |.*(/bin/pip |--device cuda|--python )"
 )
 
 
@@ -47,20 +34,12 @@ def blocks(page, *languages):
     return [(language, text) for language, text in found if language in languages]
 
 
-@pytest.mark.parametrize("name", typer.main.get_command(make_app()).commands)
-def test_every_flag_is_on_its_commands_page(name):
-    manual = read(ROOT / "docs" / f"{PAGE_OF[name]}.md")
-    flags = [
-        flag
-        for item in typer.main.get_command(make_app()).commands[name].params
-        for flag in item.opts
-        if flag[0] == "-"
-    ]
-    assert [flag for flag in flags if not re.search(rf"(?<![\w-]){flag}(?![\w-])", manual)] == []
+def test_the_generated_pages_are_current():
+    for name, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert read(ROOT / "docs" / name) == text, "Run `make docs`."
 
 
-def test_every_public_name_and_page_is_listed():
-    assert [name for name in rlexport.__all__ if name not in read(ROOT / "docs" / "python-api.md")] == []
+def test_every_page_is_listed():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in read(PAGES[0])] == []
 
 
@@ -92,7 +71,7 @@ def commands(language, text):
     pending = ""
     for line in text.splitlines():
         pending += line + "\n"
-        if pending.count("'") % 2 == 0:
+        if pending.count("'") % 2 == 0 and not line.endswith("\\"):
             yield pending.strip()
             pending = ""
 
@@ -117,7 +96,6 @@ def test_commands_and_snippets_run(page, port, tmp_path, monkeypatch):
     experiment = CASES / "2.61.0-ppo-torch-grid-search" / "run"
     for name, target in {
         "examples": ROOT / "examples",
-        "tests": ROOT / "tests",
         "ray_results/PPO": experiment,
     }.items():
         Path(name).symlink_to(target)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,9 +29,8 @@ def test_the_notebook_runs(tmp_path):
     import nbformat
 
     notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells), (
-        "Stored outputs may hold a machine's paths."
-    )
+    stored = str([cell.get("outputs") for cell in notebook.cells])
+    assert "image/png" in stored and not re.search(r"/(tmp|home|root|Users)/\w+/", stored)
     nbclient.execute(notebook, cwd=EXAMPLES, timeout=300, startup_timeout=300)
     nbformat.write(notebook, tmp_path / "executed.ipynb")
     outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -53,3 +53,15 @@ def test_bc_learns_the_served_policy_from_a_recording(cartpole, tmp_path):
     clone = rlexport.convert(checkpoint, tmp_path / "clone")
     assert clone.spec["source"]["algorithm"] == "BC"
     assert rlexport.compare(cartpole, clone, on=steps).agreement > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_saved_statistics_are_folded_in(tmp_path):
+    with local_ray(cpus=4) as address:
+        command = [sys.executable, EXAMPLES / "normalized.py"]
+        subprocess.run(
+            command, cwd=tmp_path, env={**os.environ, "RAY_ADDRESS": address}, check=True, timeout=600
+        )
+    folding = rlexport.load(tmp_path / "normalized-policy").spec["folding"]
+    assert "NormalizeObservation" in folding["wrappers"]

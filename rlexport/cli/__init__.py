@@ -24,7 +24,7 @@ _COMMANDS = {
     "eval": "Play episodes with an artifact, and report the mean return.",
     "compare": "Show how two artifacts differ: in their specs, their actions and their returns.",
     "watch": "Convert and evaluate a running experiment's checkpoints, and publish the best.",
-    "export": "Write a policy as one ONNX file or a SavedModel, to run without rlexport.",
+    "export": "Write a policy as one ONNX file, a SavedModel or C source, to run without rlexport.",
     "doctor": "Show which engines and devices work here, and why the others don't.",
 }
 
@@ -83,6 +83,13 @@ def _options(
 
 
 def main() -> None:
+    """Run `rlexport COMMAND`. It exits with 0, with 1 after an error or a failed check, or with 2 for wrong usage.
+
+    Each flag of `serve`, and each engine flag of any command, has a variable, such as `RLEXPORT_MAX_BODY` for
+    `--max-body`, and `RLEXPORT_PATH` has its paths. The flag wins.
+    `--version` gives the version, and `--install-completion` or `--show-completion` sets
+    up your shell.
+    """
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name in a checkpoint may not fit a Windows console's encoding.
             stream.reconfigure(errors="backslashreplace")

@@ -50,7 +50,7 @@ def convert(
         policies: The policies to convert. By default, all.
         spaces: For a checkpoint that records none: {"observation": space, "action": space}, or that by
             policy id, or a JSON file with either. A space is in the spec's form, or Gymnasium's.
-        env: An environment or its id, in place of `spaces`. If the observation is a Dict, it is reset and
+        env: An environment or its id, instead of `spaces`. If the observation is a Dict, it is reset and
             stepped once, to see the order of the keys.
         settings: RLlib config that the files lack or get wrong, nested as RLlib nests it.
         agents: The policy of each agent.
@@ -62,7 +62,7 @@ def convert(
         python: The interpreter or environment to run `code` and `wrappers` in. By default, this one.
         best: Take the checkpoint with the best value of this Tune metric.
         mode: Whether the best is the "max" or the "min".
-        strict: Refuse, in place of assuming what the files don't record.
+        strict: Refuse, instead of assuming what the files don't record.
         overwrite: Replace an artifact at `output`.
     """
     return convert_source(checkpoint, output, ConvertOptions.gather(locals()))

@@ -81,6 +81,7 @@ class MultiAgentPolicy(ABC):
 
     @property
     def artifact_id(self) -> str:
+        """The id of its artifact."""
         return self._spec.id
 
     @property

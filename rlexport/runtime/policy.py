@@ -15,12 +15,19 @@ from rlexport.types import Action, ActionMask, Observation
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Decision:
-    """An action with what lay behind it."""
+    """An action with what lay behind it.
+
+    Attributes:
+        action: What `env.step` takes, already rescaled or clipped.
+        dist_inputs: Flat: logits, means then log standard deviations, or Q-values. A Dict's are by sorted key.
+        value: The value estimate. None where the algorithm or the checkpoint has none.
+        logp: The sample's log-probability before rescaling, as in RLlib. None unless exploring.
+    """
 
     action: Action
-    dist_inputs: Array  # Flat: logits, means then log standard deviations, or Q-values.
-    value: float | None  # None where the algorithm or the checkpoint has no value estimate.
-    logp: float | None  # The sampled action's log-probability; None unless exploring.
+    dist_inputs: Array
+    value: float | None
+    logp: float | None
 
 
 class Episode(ABC):
@@ -49,7 +56,7 @@ class Episode(ABC):
     @property
     @abstractmethod
     def state(self) -> str | None:
-        """Everything remembered, as the opaque text that /act uses. None before the first step."""
+        """Everything remembered, as the opaque text that /act uses, or None at the start. Set it to rewind or resume."""
 
     @state.setter
     @abstractmethod
@@ -84,6 +91,7 @@ class Policy(ABC):
 
     @property
     def artifact_id(self) -> str:
+        """The id of its artifact."""
         return self._spec.id
 
     @property

@@ -40,7 +40,12 @@ class ServerOptions(Options):
     record_limit: str = option(
         "1GiB", "The most that a recording takes. Its oldest steps make room.", "SIZE", has_variable=True
     )
-    api_key: str | None = option(None, "Require this key, except for health.", "KEY", has_variable=True)
+    api_key: str | None = option(
+        None,
+        "Require this key. Prefer the variable: others can read a command line.",
+        "KEY",
+        has_variable=True,
+    )
     cors_origin: tuple[str, ...] = option(
         None, "Let this site's pages call the server. Repeatable.", "URL", repeatable=True, has_variable=True
     )
@@ -92,12 +97,19 @@ class ProcessOptions(Options):
 
     host: str = option("127.0.0.1", "The address to listen on.", "ADDRESS", has_variable=True)
     port: int = option(8000, "0 takes a free one.", "PORT", low=0, high=65535, has_variable=True)
-    workers: int = option(1, "Processes.", "N", low=1, has_variable=True)
+    workers: int = option(
+        1, "Processes that share the port, each with its own models.", "N", low=1, has_variable=True
+    )
     timeout: float = option(
-        30, "How long a client may take to send a request.", "SECONDS", low=0.1, high=3600, has_variable=True
+        30,
+        "How long a client may take to send a request or read a reply.",
+        "SECONDS",
+        low=0.1,
+        high=3600,
+        has_variable=True,
     )
     drain: float = option(3, "How long to go on after SIGTERM.", "SECONDS", low=0, has_variable=True)
-    log_format: Literal["text", "json"] = option("text", "The form of a line.", has_variable=True)
+    log_format: Literal["text", "json"] = option("text", "The form of a line, on stderr.", has_variable=True)
     log_level: Literal["info", "warning", "error"] = option(
         "info", "The least that is logged.", has_variable=True
     )

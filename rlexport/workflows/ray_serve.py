@@ -47,7 +47,9 @@ def ray_serve_app(args: Mapping[str, Any]) -> Any:
 
     Args:
         args: `path` is an artifact or a folder of models that every node can read, or a URL.
-            `num_replicas` and the other keys are optional.
+            `num_replicas` is 1 by default. `num_gpus` is each replica's share of a GPU, up to 1: without one it runs
+            on the CPU. The other keys are the flags of `rlexport serve` from `name` on, such as `max_body`. The API
+            key comes only from the replicas' RLEXPORT_API_KEY, since Ray's dashboard shows these.
     """
     arguments = _read(args)
     options = ServerOptions.gather({**msgspec.structs.asdict(arguments), "paths": ()})

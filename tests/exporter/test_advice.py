@@ -142,7 +142,7 @@ def test_arrays_of_numpy_1_16(tmp_path):
         ("spaces-hint", "gives 2. That fits Discrete(2), or a Box of 1", "--code"),
         ("vision-post-layers", "That fits Discrete(3), or a MultiDiscrete, Tuple or Dict", "a Box of"),
         ("foreign-names", "'body.0.weight (8, 4)'", "That fits"),
-        ("foreign-names", "--code model.py", "That fits"),
+        ("foreign-names", "--code PATH", "That fits"),
     ],
 )
 def test_the_request_for_spaces_says_what_the_weights_show(name, said, unsaid, tmp_path):

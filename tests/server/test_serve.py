@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import socket
-from pathlib import Path
 
 import httpx
 import pytest
@@ -37,12 +36,10 @@ def test_a_checkpoint_and_an_archive_leave_nothing_behind(tmp_path, cartpole, ot
     assert os.name == "nt" or (server.process.returncode, list(scratch.glob("rlexport*"))) == (0, [])
 
 
-def test_every_flag_has_a_variable_and_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
+def test_every_flag_has_a_variable():
     for option in typer.main.get_command(make_app()).commands["serve"].params[1:]:
         flag = option.opts[0]
         assert option.envvar == "RLEXPORT" + flag[1:].upper().replace("-", "_")
-        assert f"`{flag}" in manual
 
 
 def test_the_port_variable_that_kubernetes_sets_is_ignored(monkeypatch):

@@ -106,24 +106,42 @@ class Returns:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `compare` found."""
+    """What `compare` found.
 
-    steps: int  # On how many both acted.
-    agreement: float | None  # The share of those with equal actions. None for no steps.
+    Attributes:
+        steps, agreement: On how many steps both acted, and the share with equal actions. 0 and None without steps.
+        failures, notes: A sentence for each missed threshold, and for what limits the figures.
+        old, new: Each one's `path`, `id` and `source`.
+        differences: The lines of `rlexport inspect` that differ, each with `policy`, `field`, `old` and `new`.
+        spaces_changed: Whether the new one lacks a policy or has other spaces.
+        tolerance: As given.
+        recorded: The recording's chosen steps, by MODEL/VERSION.
+        skipped: Those that were not replayed, by cause: `no-start`, `gap`, `no-state`, `no-reward`, `fork` (the
+            episode went on in several ways), `no-policy`, or `retry` (the same step again).
+        policies: For each: `steps`, `agreement`, `mean_difference`, `largest_difference`, a `histogram` of 20 bins up
+            to that, and up to 10 `worst_steps`. Its `measure` says what a difference is of: the chosen actions'
+            `probability`, Q-values as `dist_inputs`, or the `action`.
+        returns: None without `env`. Else `mean_difference`, its `ci95` by Student's t over the pairs, the lists
+            `seeds`, `old` and `new`, and the same for each of its `policies`.
+    """
+
+    steps: int
+    agreement: float | None
     failures: list[str]
-    notes: list[str]  # What limits the figures.
+    notes: list[str]
     old: Side
     new: Side
     differences: list[Difference]
     spaces_changed: bool
     tolerance: float
-    recorded: dict[str, int]  # The recording's steps that were chosen, by MODEL/VERSION.
-    skipped: dict[str, int]  # Those of them that were not replayed, by cause.
+    recorded: dict[str, int]
+    skipped: dict[str, int]
     policies: dict[str, Agreement]
     returns: Returns | None
 
     @property
     def passed(self) -> bool:
+        """Whether no threshold was missed."""
         return not self.failures
 
     def to_dict(self) -> dict[str, Any]:

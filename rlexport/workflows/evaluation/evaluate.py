@@ -53,7 +53,7 @@ def evaluate(
         env_config: Given whole to a callable that takes a config, as in RLlib, and else as keywords.
         episodes: How many to play. Episode i is reset with `seed + i`.
         max_steps: Cut an episode off after this many steps.
-        explore: Sample the actions, in place of taking the best.
+        explore: Sample the actions, instead of taking the best.
         policy: The policy of a single-agent environment, or of the agents that `agents` leaves out.
         agents: Each agent's policy: a dict whose keys may hold a *, or a function of the agent's name.
         envs: How many copies of the environment a worker steps as one batch.

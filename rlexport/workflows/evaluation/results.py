@@ -25,14 +25,23 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """What an evaluation found. Every list has one entry for each episode, in the order of their seeds."""
+    """What an evaluation found. Every list has one entry for each episode, in the order of their seeds.
+
+    Attributes:
+        returns, lengths: A return is the sum of all agents' rewards, as in RLlib.
+        capped: How many episodes `max_steps` cut off.
+        info: For each number in the steps' `info`, nested ones as `a/b`: its `mean` over an episode and its `last`
+            value, each averaged over the episodes.
+        policies: The same for each policy. Its return is the mean of its agents'.
+        agents: The policy that played each agent of a multi-agent environment.
+    """
 
     returns: list[float]
     lengths: list[int]
-    capped: int  # How many episodes `max_steps` cut off.
-    info: dict[str, dict[str, float]]  # For each numeric `info` field, its "mean" and its "last" value.
-    policies: "dict[str, Evaluation]"  # Each policy's part, averaged over its agents.
-    agents: dict[str, str]  # The policy that played each agent of a multi-agent environment.
+    capped: int
+    info: dict[str, dict[str, float]]
+    policies: "dict[str, Evaluation]"
+    agents: dict[str, str]
 
     @property
     def mean_return(self) -> float:

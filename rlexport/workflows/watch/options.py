@@ -29,7 +29,7 @@ class WatchOptions(Options):
     )
     promote: Literal["best", "all"] = option("best", "Publish only an improvement, or every checkpoint.")
     metric: str | None = option(
-        None, "What must improve: return (the default), length, info/FIELD or a Tune metric.", "NAME"
+        None, "What must improve: return (the default), length, info/FIELD[/last] or a Tune metric.", "NAME"
     )
     mode: Literal["max", "min"] = option("max", "Whether larger or smaller is better.")
     policy: str | None = option(None, "The policy whose metric decides.", "ID")

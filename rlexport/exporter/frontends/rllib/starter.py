@@ -148,7 +148,7 @@ def _not_plain(reason: str) -> Error:
     return Error(
         "unsupported",
         f"A starter is for a plain MLP or CNN, and this policy is neither. {reason}. Write the network by hand, as "
-        '"Code that needs no Ray" in docs/custom-models.md shows.'
+        '"Code that needs no Ray" in docs/your-code.md shows.'
         " `rlexport convert --weights-only` writes its tensors.",
     )
 
