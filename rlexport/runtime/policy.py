@@ -56,7 +56,7 @@ class Episode(ABC):
     @property
     @abstractmethod
     def state(self) -> str | None:
-        """Everything remembered, as the opaque text that /act uses, or None at the start. Set it to rewind or resume."""
+        """Everything remembered, as the opaque text that /act uses, or None at first. Set it to rewind or resume."""
 
     @state.setter
     @abstractmethod

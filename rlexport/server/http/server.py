@@ -1,7 +1,6 @@
 """One process's HTTP server: uvicorn, with our connections and a drain on SIGTERM."""
 
 import asyncio
-import ctypes
 import gc
 import signal
 import socket
@@ -15,6 +14,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from rlexport.server.http import heap
 from rlexport.server.http.connection import Connection, WebSocket
 from rlexport.server.http.fast_path import FastPath
 from rlexport.server.options import ProcessOptions
@@ -22,8 +22,6 @@ from rlexport.server.service import Service
 
 # A thread that decodes a large body or loads a model gives way this soon, and the loop asks at every socket event.
 _SWITCH_SECONDS = 0.0002
-# glibc keeps what each thread has freed, so a server would hold its largest bodies and old versions many times over.
-_release_memory = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Worker(uvicorn.Server):
@@ -58,6 +56,7 @@ class Worker(uvicorn.Server):
 
     def serve_on(self, listener: socket.socket) -> None:
         _allow_many_connections()
+        heap.limit_spare_memory()
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # Full collections then skip the imported modules, which would hold up every request.
@@ -81,8 +80,8 @@ class Worker(uvicorn.Server):
             for connection in connections:
                 if connection.is_overdue(self._options.timeout):
                     connection.abort()
-        if counter % 30 == 0 and _release_memory:
-            await asyncio.to_thread(_release_memory, ctypes.c_size_t(0))
+        if counter % 30 == 0:
+            await asyncio.to_thread(heap.trim)
         try:
             if self._supervisor and self._supervisor.poll():
                 self.handle_exit(self._supervisor.recv(), None)
