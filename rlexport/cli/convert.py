@@ -88,4 +88,8 @@ def _convert_one(checkpoint: str, output: "Place | None", options: ConvertOption
     shown, spec = output or Path(os.path.relpath(artifact.path)), read_spec(output or artifact.path)
     print(printable(f"Converted {spec.source.checkpoint} to {shown} (id {spec.id})"))
     print_summary(spec.source, spec.policies)
+    if spec.source.layout != "keras":
+        print(
+            f"To check it against RLlib: {command_line('rlexport', 'verify', shown, '--against', checkpoint)}"
+        )
     print(f"Next: {command_line('rlexport', 'serve', shown)}")

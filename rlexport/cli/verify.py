@@ -90,7 +90,7 @@ def _ask_rllib(bundles: list["Bundle"], against: str, options: VerifyOptions) ->
         checkpoint = locate(root)
         sys.stdout.flush()
         print(
-            f"\nRLlib now unpickles {printable(str(checkpoint))} and its trial's config, under "
+            f"\nRLlib now unpickles {printable(str(checkpoint))} and any config beside it, under "
             f"{printable(interpreter)}. Unlike converting, that runs whatever code those files hold.",
             file=sys.stderr,
             flush=True,

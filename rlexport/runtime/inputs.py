@@ -247,6 +247,10 @@ def read_episode_id(episode_id: object) -> str | None:
 
 def read_id(value: object, name: str) -> str:
     """Return an id as text, as JSON's keys are."""
+    if (
+        isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    ):  # Some languages have only floats.
+        value = int(value)
     if isinstance(value, str | numbers.Integral) and not isinstance(value, bool):
         with suppress(ValueError):  # Half a surrogate pair could not be sent back.
             if len(text := str(value).encode().decode()) <= MAX_ID:

@@ -183,3 +183,14 @@ def test_an_opponent_with_no_network_takes_no_part(name, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "RLlib also restores" in done.stdout
+
+
+def test_a_network_of_other_sizes_gets_the_setting_that_mends_it(converted):
+    from rlexport.formats.artifact import read_spec
+    from rlexport.workflows.verify.against import _advice
+    from rlexport.workflows.verify.options import VerifyOptions
+
+    spec = read_spec(converted("1.4.1-ppo-torch-bare").path)
+    failure = rlexport.Error("code-failed", "size mismatch for _logits._model.0.weight")
+    release, sizes = _advice(failure, spec, VerifyOptions())
+    assert "Ray 1.4.1 wrote" in release and sizes.endswith("--set 'model.fcnet_hiddens=[32,24]'")

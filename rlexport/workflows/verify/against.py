@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rlexport.errors import Error, listing
+from rlexport.errors import Error, listing, shell_word
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Dict, Discrete, KeyPath, MultiDiscrete, Space, Tuple
 from rlexport.formats.spaces.sampling import realistic, sample_many
@@ -87,14 +87,16 @@ def verify_against(
         "take_the_mode": any(spec.policies[name].deviations for name in policies),
         "episodes": [episode for script in scripts.values() for episode in script],
     }
-    wanted = f" (the checkpoint's is {spec.source.ray_version})" if spec.source.ray_version else ""
-    result = call_guest(
-        ".verify.answer:main",
-        request,
-        python=python,
-        purpose=f"Asking the installed RLlib{wanted}",
-        environment=_environment(spec, python),
-    )
+    try:
+        result = call_guest(
+            ".verify.answer:main",
+            request,
+            python=python,
+            purpose="Asking RLlib",
+            environment=_environment(spec, python),
+        )
+    except Error as error:
+        raise Error(error.code, "\n".join([error.message, *_advice(error, spec, options)])) from None
     comparisons = {
         name: compare(
             policies[name],
@@ -128,6 +130,23 @@ def _episodes(
     return [{**draw_episode(entry.observation_space, weights, random), **facts} for _ in range(count)]
 
 
+def _advice(error: Error, spec: Spec, options: VerifyOptions) -> Iterator[str]:
+    if options.python is None and spec.source.ray_version and error.code in ("code-failed", "needs-extra"):
+        yield (
+            f"Ray {spec.source.ray_version} wrote the checkpoint, and other releases may not read it. "
+            'See "An environment for an old Ray" in docs/verifying.md.'
+        )
+    layers = next(iter(spec.policies.values())).layers
+    sizes = [
+        item.shape[0] for item in layers if item.kind == "dense" and item.name.startswith("actor.encoder.")
+    ]
+    if sizes and error.code == "code-failed" and re.search(r"size mismatch|\b[Ss]hapes?\b", error.message):
+        yield (
+            "Without the run's config, RLlib builds its default network. State yours, as in "
+            f"--set {shell_word('model.fcnet_hiddens=' + str(sizes).replace(' ', ''))}"
+        )
+
+
 def _notes(spec: Spec, names: list[str], result: Mapping[str, Any]) -> Iterator[str]:
     if result["written_by"] not in (None, result["ray_version"]):
         yield (
@@ -138,7 +157,7 @@ def _notes(spec: Spec, names: list[str], result: Mapping[str, Any]) -> Iterator[
         for deviation in spec.policies[name].deviations:
             yield f"{deviation} RLlib was made to do the same for this comparison."
     if not result["has_own_config"]:
-        yield "No config is shown to be the checkpoint's own. RLlib ran on any params.*, its defaults and --set."
+        yield "The checkpoint holds no config. RLlib ran on --set, any params.* beside it, and its defaults."
     if result["without_spaces"]:
         yield "The checkpoint records no spaces. RLlib got the artifact's, so their bounds are as you gave them."
     if others := [name for name in result["policies"] if name not in spec.policies]:
