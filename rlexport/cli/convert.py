@@ -89,7 +89,13 @@ def _convert_one(checkpoint: str, output: "Place | None", options: ConvertOption
     print(printable(f"Converted {spec.source.checkpoint} to {shown} (id {spec.id})"))
     print_summary(spec.source, spec.policies)
     if spec.source.layout != "keras":
+        given = [
+            *(("--code", item) for item in options.code or ()),
+            ("--wrappers", options.wrappers),
+            ("--python", options.python),
+        ]
+        same = [word for pair in given if pair[1] for word in pair]
         print(
-            f"To check it against RLlib: {command_line('rlexport', 'verify', shown, '--against', checkpoint)}"
+            f"To check it against RLlib: {command_line('rlexport', 'verify', shown, '--against', checkpoint, *same)}"
         )
     print(f"Next: {command_line('rlexport', 'serve', shown)}")

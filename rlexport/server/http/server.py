@@ -57,6 +57,9 @@ class Worker(uvicorn.Server):
     def serve_on(self, listener: socket.socket) -> None:
         _allow_many_connections()
         heap.limit_spare_memory()
+        # Or the kernel takes megabytes of replies for a client that reads nothing, before its deadline begins.
+        with suppress(AttributeError, OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**16)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # Full collections then skip the imported modules, which would hold up every request.
