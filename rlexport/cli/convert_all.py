@@ -18,7 +18,7 @@ from rlexport.exporter.frontends.rllib.tune.trials import fetched
 from rlexport.exporter.options import ConvertOptions
 from rlexport.formats.artifact import is_unfinished_upload, read_spec, staged
 from rlexport.formats.spec import SPEC_FILE, Spec, network_id
-from rlexport.storage.stores import Location, Place, names_in
+from rlexport.storage.stores import Location, Place, is_outage, names_in
 
 
 def convert_all(source: str, output: Place | None, options: ConvertOptions) -> None:
@@ -66,7 +66,7 @@ class _Model:
             try:
                 self._earlier[number] = read_spec(folder / str(number))
             except Error as error:
-                if isinstance(folder, Location) and error.code == "io":
+                if is_outage(folder, error):
                     raise  # Going on would give its checkpoint a second version.
         self._last = -1
 

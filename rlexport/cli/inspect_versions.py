@@ -9,7 +9,7 @@ from rlexport.cli.terminal import command_line, print_json, print_rows, print_ta
 from rlexport.errors import Error
 from rlexport.formats.artifact import read_spec
 from rlexport.formats.folders import find_models, find_versions, read_pin
-from rlexport.storage.stores import Location, Place
+from rlexport.storage.stores import Place, is_outage
 
 _FACTS = ("trial", "iteration", "steps", "metric", "score")
 _FORMS = {"steps": ",", "score": ".6g", "pin": ".1%"}
@@ -53,8 +53,8 @@ def _described(
         try:
             spec = read_spec(folder)
         except Error as error:
-            if isinstance(folder, Location) and error.code == "io":
-                raise  # An outage says nothing of the version.
+            if is_outage(folder, error):
+                raise
             problems.append(error.message)
         else:
             facts = {name: getattr(spec.source, name) for name in _FACTS}

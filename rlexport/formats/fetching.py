@@ -13,7 +13,7 @@ from rlexport.formats.spec import SPEC_FILE, TRAINING_FILE
 from rlexport.storage.archives import archive_stem
 from rlexport.storage.fetching import fetched, nothing_at, shown_as, source_place
 from rlexport.storage.paths import StrPath
-from rlexport.storage.stores import Location, require_within_limits
+from rlexport.storage.stores import Location, is_outage, require_within_limits
 
 
 @contextmanager
@@ -77,8 +77,8 @@ def _first_intact(versions: list[Folder], stack: ExitStack, training: bool) -> P
                     check_files(folder, training=False)
                 stack.push(attempt.pop_all())
         except Error as error:
-            if isinstance(version, Location) and error.code == "io":
-                raise  # An outage says nothing of the version.
+            if is_outage(version, error):
+                raise
             failures.append(error)
         else:
             for skipped, failure in zip(versions, failures, strict=False):

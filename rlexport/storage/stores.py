@@ -255,6 +255,11 @@ def as_source(place: Place) -> StrPath:
     return place.url if isinstance(place, Location) else place
 
 
+def is_outage(place: Place, error: Error) -> bool:
+    """Return whether a store failed to answer. That says nothing of what lies at the place."""
+    return isinstance(place, Location) and error.code == "io"
+
+
 def read_start(file: Place, size: int) -> bytes | None:
     """Return a file's first bytes, or None if there is no such file."""
     if isinstance(file, Location):

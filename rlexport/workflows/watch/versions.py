@@ -11,7 +11,7 @@ from rlexport.errors import Error
 from rlexport.formats.artifact import Artifact, is_artifact, read_spec, staged
 from rlexport.formats.folders import find_versions, read_pin, version_number
 from rlexport.formats.spec import SPEC_FILE, network_id
-from rlexport.storage.stores import Location, Place, files_below, names_in
+from rlexport.storage.stores import Location, Place, files_below, is_outage, names_in
 from rlexport.workflows.watch.state_store import StateStore
 
 _log = logging.getLogger("rlexport.watch")
@@ -103,8 +103,8 @@ class Versions:
         try:
             return label in self._written and read_spec(self._folder / label).id == self._written[label]["id"]
         except Error as error:
-            if isinstance(self._folder, Location) and error.code == "io":
-                raise  # An outage says nothing of the version.
+            if is_outage(self._folder, error):
+                raise
             return False
 
     def _is_untouched(self, label: str) -> bool:
