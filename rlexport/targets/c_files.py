@@ -21,7 +21,15 @@ from rlexport.formats.spec import PROBES_FILE, WEIGHTS_FILE, GraphName, Tensor
 from rlexport.runtime.engines.in_c.compiler import compile_c
 from rlexport.runtime.engines.in_c.functions import BAD_INPUT, workspace_name
 from rlexport.runtime.engines.in_c.source import policy_source
-from rlexport.runtime.engines.in_c.syntax import TYPES, comment, constant_array, indented, literals, paragraph
+from rlexport.runtime.engines.in_c.syntax import (
+    DTYPES,
+    TYPES,
+    comment,
+    constant_array,
+    indented,
+    literals,
+    paragraph,
+)
 from rlexport.runtime.inputs import whole_range
 from rlexport.runtime.probes import TOLERANCE
 from rlexport.storage.stores import Place
@@ -29,7 +37,6 @@ from rlexport.targets.files import staged_files
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
 _NOT_FINITE = 2
-_BYTES = {kind: np.dtype(name).itemsize for name, kind in TYPES.items()}
 _PARAMETERS = {
     "act": "~state *state,\n    ~decision *decision",
     "explore": "const float *noise, ~state *state,\n    ~decision *decision",
@@ -135,8 +142,8 @@ def _size(parts: Sequence[tuple[str, int]]) -> int:
     """Return a struct's size, given each member's C type and count, where a number is aligned to its own size."""
     size = 0
     for kind, count in parts:
-        size += -size % _BYTES[kind] + count * _BYTES[kind]
-    return size + -size % max((_BYTES[kind] for kind, _ in parts), default=1) or 1
+        size += -size % DTYPES[kind].itemsize + count * DTYPES[kind].itemsize
+    return size + -size % max((DTYPES[kind].itemsize for kind, _ in parts), default=1) or 1
 
 
 class _Writer:

@@ -19,10 +19,8 @@ from rlexport.runtime.engines.base import Engine, RowCall
 from rlexport.runtime.engines.gpus import Gpu
 from rlexport.runtime.engines.in_c.compiler import compile_c, find_compiler
 from rlexport.runtime.engines.in_c.source import Signature, Source, policy_source
-from rlexport.runtime.engines.in_c.syntax import TYPES
+from rlexport.runtime.engines.in_c.syntax import DTYPES, TYPES
 from rlexport.runtime.options import EngineOptions
-
-_DTYPES = {kind: name for name, kind in TYPES.items()}
 
 
 class Library:
@@ -77,7 +75,7 @@ class Library:
 
     def _bind(self, signature: Signature, rows: int, arrays: list[Array]) -> tuple[Any, Any]:
         """Return the function and its argument, which keeps alive all that it points to."""
-        arrays = arrays + [np.empty(size, _DTYPES[kind]) for kind, size in signature.workspace.items()]
+        arrays = arrays + [np.empty(size, DTYPES[kind]) for kind, size in signature.workspace.items()]
         table: Any = (ctypes.c_size_t * (1 + len(arrays)))(rows, *(array.ctypes.data for array in arrays))
         table.owners = self, arrays
         return getattr(self._library, f"{signature.name}_rows"), table

@@ -14,6 +14,7 @@ TYPES = {
     "bool": "uint8_t",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
+DTYPES = {kind: np.dtype(name) for name, kind in TYPES.items()}
 _NAMED = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN", str(-(2**63)): "INT64_MIN"}
 _SUFFIXES = {"float32": "f", "uint32": "u", "uint64": "u"}
 _IN_A_LINE = 8
