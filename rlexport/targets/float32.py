@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import onnx
 import onnx_ir as ir
 import safetensors.numpy
 
@@ -13,6 +12,7 @@ from rlexport.errors import Error
 from rlexport.formats.artifact import Bundle, decode_tensors
 from rlexport.formats.spaces import Array
 from rlexport.formats.spec import PROBES_FILE, Graph, Tensor
+from rlexport.runtime.engines.editing import Editor
 from rlexport.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from rlexport.runtime.engines.program import read_tensor
 from rlexport.runtime.options import EngineOptions
@@ -63,8 +63,8 @@ def _narrowed_array(array: Array) -> Array:
 
 
 def _narrowed_graph(data: bytes, weights: bytes) -> bytes:
-    model = ir.from_proto(onnx.load_model_from_string(data))
-    graph, exact = model.graph, dict[ir.Value | None, Array]()
+    editor = Editor.decoded(data, weights)
+    graph, exact = editor.graph, dict[ir.Value | None, Array]()
 
     def narrowed(tensor: Any, value: ir.Value | None) -> Any:
         if tensor.dtype != _DOUBLE:
@@ -101,8 +101,8 @@ def _narrowed_graph(data: bytes, weights: bytes) -> bytes:
             ]
             if node.inputs[0] in wide:
                 _require_resolution(mean, next((scale for scale in scales if scale is not None), np.ones(())))
-            _subtract_the_rest(graph, node, mean)
-    return bytes(ir.to_proto(model).SerializeToString())
+            _subtract_the_rest(editor, node, mean)
+    return editor.encoded()
 
 
 def _require_resolution(mean: Array, scale: Array) -> None:
@@ -115,15 +115,12 @@ def _require_resolution(mean: Array, scale: Array) -> None:
         )
 
 
-def _subtract_the_rest(graph: ir.Graph, node: ir.Node, mean: Array) -> None:
+def _subtract_the_rest(editor: Editor, node: ir.Node, mean: Array) -> None:
     """Subtract a mean in two parts: its float32, and then what rounding took from it.
 
     Near the mean the first difference is exact, so a float32 observation keeps its small deviation.
     """
     rounded = _narrowed_array(mean)
     if np.isfinite(rounded).all() and (rest := _narrowed_array(np.asarray(mean - rounded))).any():
-        constant = ir.node("Constant", [], {"value": ir.tensor(rest)})
-        first = ir.node("Sub", node.inputs)
-        graph.insert_before(node, [first, constant])
-        node.replace_input_with(0, first.outputs[0])
-        node.replace_input_with(1, constant.outputs[0])
+        node.replace_input_with(0, editor.before(node).add("Sub", *node.inputs))
+        node.replace_input_with(1, editor.constant(rest))

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from rlexport.errors import Error
 from rlexport.formats.graph_check import OPERATORS, OPSET
+from rlexport.runtime.engines.editing import Editor
 from rlexport.runtime.engines.geometry import pairs, split_sizes
-from rlexport.runtime.engines.program import inferred_shapes
 
 OLDEST_OPSET = 15
 
@@ -31,7 +31,7 @@ def lower_opset(model: ir.Model, opset: int) -> None:
 
 class _Rewriter:
     def __init__(self, model: ir.Model, opset: int) -> None:
-        self._graph, self._opset, self._shapes = model.graph, opset, inferred_shapes(ir.to_proto(model))
+        self._editor, self._opset = Editor(model), opset
         self._rules: dict[str, Callable[[ir.Node], None]] = {
             **{op: self._reduce for op in OPERATORS if op.startswith("Reduce") and op != "ReduceSum"},
             **dict.fromkeys(("ScatterElements", "ScatterND"), self._scatter),
@@ -46,6 +46,7 @@ class _Rewriter:
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type in self._rules:
             self._node = node
+            self._editor.before(node)
             self._rules[node.op_type](node)
 
     def _reduce(self, node: ir.Node) -> None:
@@ -67,59 +68,44 @@ class _Rewriter:
         """Add a bias of zero. ONNX Runtime 1.10 fuses a Gemm with its activation, and then needs one."""
         kernel = node.inputs[1]
         if _input(node, 2) is None and kernel and kernel.const_value:
-            _set_input(node, 2, self._constant(np.zeros(1, kernel.const_value.dtype.numpy())))
+            _set_input(node, 2, self._editor.constant(np.zeros(1, kernel.const_value.dtype.numpy())))
 
     def _mish(self, node: ir.Node) -> None:
         node.op_type = "Mul"
-        _set_input(node, 1, self._add("Tanh", self._add("Softplus", node.inputs[0])))
+        _set_input(node, 1, self._editor.add("Tanh", self._editor.add("Softplus", node.inputs[0])))
 
     def _pad(self, node: ir.Node) -> None:
         if axes := self._value(_input(node, 3)):
             margins = pairs(self._value(node.inputs[1]), len(self._shape()), axes)
-            _set_input(node, 1, self._constant(np.array(margins, np.int64).T.ravel()))
+            _set_input(node, 1, self._editor.constant(np.array(margins, np.int64).T.ravel()))
         node.resize_inputs(3 if _input(node, 2) else 2)
 
     def _split(self, node: ir.Node) -> None:
         """Give the sizes. Without them the older Split makes equal parts, and fails where it can't."""
         count, axis = _take(node, "num_outputs"), node.attributes.get_int("axis", 0)
-        if count and (shape := self._known_shape()) and (size := shape[axis]):
-            _set_input(node, 1, self._constant(np.array(split_sizes(size, count), np.int64)))
+        if count and (shape := self._editor.shape(self._node.inputs[0])) and (size := shape[axis]):
+            _set_input(node, 1, self._editor.constant(np.array(split_sizes(size, count), np.int64)))
 
     def _layer_norm(self, node: ir.Node) -> None:
+        add = self._editor.add
         x, scale, bias = (_input(node, at) for at in range(3))
         axis, epsilon = node.attributes.get_int("axis", -1), node.attributes.get_float("epsilon", 1e-5)
         axes = list(range(axis, 0 if axis < 0 else len(self._shape())))
-        centered = self._add("Sub", x, self._add("ReduceMean", x, axes=axes))
-        variance = self._add("ReduceMean", self._add("Mul", centered, centered), axes=axes)
-        spread = self._add("Sqrt", self._add("Add", variance, self._constant(np.float32(epsilon))))
-        y = self._add("Mul", self._add("Div", centered, spread), scale)
-        last = ir.node("Add", [y, bias]) if bias else ir.node("Identity", [y])
-        ir.convenience.replace_nodes_and_values(
-            self._graph, node, [node], [last], node.outputs[:1], last.outputs
-        )
-
-    def _add(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        """Put a new node before the one that is being rewritten."""
-        new = ir.node(op, inputs, attributes)
-        self._graph.insert_before(self._node, new)
-        return new.outputs[0]
-
-    def _constant(self, value: Any) -> ir.Value:
-        return self._add("Constant", value=ir.tensor(np.asarray(value)))
+        centered = add("Sub", x, add("ReduceMean", x, axes=axes))
+        variance = add("ReduceMean", add("Mul", centered, centered), axes=axes)
+        spread = add("Sqrt", add("Add", variance, self._editor.constant(np.float32(epsilon))))
+        y = add("Mul", add("Div", centered, spread), scale)
+        self._editor.replace(node, add("Add", y, bias) if bias else add("Identity", y))
 
     def _value(self, value: ir.Value | None) -> list[int]:
         if value is None:
             return []
-        if (tensor := ir.convenience.get_const_tensor(value)) is None:
+        if (array := self._editor.array(value)) is None:
             raise self._refusal("with computed axes")
-        return list(tensor.numpy().ravel().tolist())
-
-    def _known_shape(self) -> list[int | None] | None:
-        first = self._node.inputs[0]
-        return self._shapes.get(str(first and first.name))
+        return list(array.ravel().tolist())
 
     def _shape(self) -> list[int | None]:
-        if (shape := self._known_shape()) is None:
+        if (shape := self._editor.shape(self._node.inputs[0])) is None:
             raise self._refusal("on a tensor of unknown rank")
         return shape
 

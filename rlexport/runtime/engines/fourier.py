@@ -45,7 +45,7 @@ class _Axis(NamedTuple):
 def transform_convolutions(editor: Editor) -> None:
     """Rewrite each plain convolution for which that pays."""
     for node in editor.nodes("Conv"):
-        kernel, shape = editor.array(node.inputs[1]), editor.shape(node.inputs[0])
+        kernel, shape = editor.array(node.inputs[1]), editor.shape(node.inputs[0]) or []
         bias = editor.array(node.inputs[2]) if len(node.inputs) > 2 else np.zeros(())
         settings = {name: item.value for name, item in node.attributes.items() if name != "kernel_shape"}
         if kernel is None or bias is None or kernel.dtype != np.float32 or settings.pop("group", 1) != 1:
@@ -74,7 +74,7 @@ def _ends_in_dense_layers(editor: Editor, value: ir.Value) -> bool:
             return False
         for node in item.consumers():
             if node.op_type == "Shape" or (
-                node.op_type in ("Gemm", "MatMul") and len(editor.shape(item)) == 2
+                node.op_type in ("Gemm", "MatMul") and len(editor.shape(item) or []) == 2
             ):
                 continue
             if node.op_type not in _CONTINUOUS:

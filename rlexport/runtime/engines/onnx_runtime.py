@@ -166,7 +166,7 @@ def _edited(
 
     edited = dict(graphs)
     for name, model in graphs.items():
-        edit(editor := Editor(model, weights))
+        edit(editor := Editor.decoded(model, weights))
         if editor.replaced:
             edited[name] = editor.encoded()
     return edited

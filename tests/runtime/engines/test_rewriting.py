@@ -17,7 +17,7 @@ from tests.runtime.engines.samples import real
 
 
 def edited(model, edit):
-    edit(editor := Editor(model.SerializeToString(), b""))
+    edit(editor := Editor.decoded(model.SerializeToString(), b""))
     return onnx.load_model_from_string(editor.encoded()), editor.replaced
 
 
@@ -78,7 +78,7 @@ def test_real_networks_match_rllib_with_every_convolution_transformed(converted,
     for case in all_cases():
         if case.converts_plainly and "default_policy" in case.facts["spaces"]:
             bundle = read_bundle(converted(case.name).path, "default_policy")
-            fourier.transform_convolutions(editor := Editor(bundle.graphs["act"], bundle.weights))
+            fourier.transform_convolutions(editor := Editor.decoded(bundle.graphs["act"], bundle.weights))
             if editor.replaced:
                 case.assert_matches(rlexport.load(converted(case.name)))
                 transformed += 1
