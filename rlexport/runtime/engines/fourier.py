@@ -119,12 +119,9 @@ def _convolved(
     inverse = np.stack([inverse.real, -inverse.imag], axis=1).reshape(2 * count, -1).T
 
     add, number = editor.add, editor.constant
-    y = add(
-        "MatMul",
-        add("Reshape", x, number([-1, forward.shape[-1]])),
-        number(forward.reshape(4 * count, -1).T, np.float32),
-    )
-    y = add("Transpose", add("Reshape", y, number([-1, channels, 2 * count, 2])), perm=[2, 0, 3, 1])
+    y = add("Reshape", x, number([-1, forward.shape[-1]]))
+    y = add("Gemm", number(forward.reshape(4 * count, -1), np.float32), y, transB=1)
+    y = add("Transpose", add("Reshape", y, number([2 * count, 2, -1, channels])), perm=[0, 2, 1, 3])
     # As products with single rows, for which ONNX Runtime reads the constant in place and does not repack it.
     y = add("Reshape", y, number([count, -1, 1, 2 * channels]))
     y = add("MatMul", y, number(spectrum.reshape(count, 1, 2 * channels, filters), np.float32))

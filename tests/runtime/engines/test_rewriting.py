@@ -109,6 +109,12 @@ def test_int8_keeps_rows_apart_and_passes_nan_on():
     assert_same(on_onnxruntime(quantized, [x[:1]])[0], found[:1])
 
 
+def test_int8_leaves_a_transformed_convolution_exact():
+    model, _ = network((32, 11, 11), (256, 32, 11, 11), "pads=[5,5,5,5]")
+    transformed, count = edited(model, fourier.transform_convolutions)
+    assert (count, edited(transformed, quantize_dense_layers)[1]) == (1, 0)
+
+
 def test_int8_is_only_by_request_and_reports_what_it_changes(cartpole, converted, caplog):
     assert rlexport.load(cartpole)._runner.engine.precision == "float32" and not caplog.text
     policy = rlexport.load(cartpole, precision="int8", device="auto")
