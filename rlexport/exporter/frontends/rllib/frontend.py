@@ -21,7 +21,7 @@ from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.custom_parts import is_traced
 from rlexport.exporter.frontends.rllib.notes import combined
 from rlexport.exporter.frontends.rllib.policy import framework, open_context, policy_irs
-from rlexport.exporter.frontends.rllib.tune.locate import best_facts, locate, passed_over_notes
+from rlexport.exporter.frontends.rllib.tune.locate import Choice, choose
 from rlexport.exporter.frontends.rllib.versions import DEFAULTS
 from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR
 from rlexport.exporter.graph.lowering import plan_graphs, policy_spec
@@ -36,16 +36,15 @@ def detect(source: object) -> bool:
 
 
 def load(source: Path, options: ConvertOptions) -> ArtifactIR:
-    path = locate(source, best=options.best, mode=options.mode)
-    facts = {} if options.best is None else best_facts(source, path, options.best)
-    checkpoint = _read_located(source, path, options)
+    choice = choose(source, best=options.best, mode=options.mode)
+    checkpoint = _read(choice)
     if options.wrappers is None:
         ir = checkpoint_ir(checkpoint, options)
     else:
         from rlexport.exporter.tracing.wrappers import with_wrappers
 
         ir = with_wrappers(partial(checkpoint_ir, checkpoint), options, _env_config(checkpoint, options))
-    ir.source = msgspec.structs.replace(ir.source, **facts)
+    ir.source = msgspec.structs.replace(ir.source, **choice.facts)
     return ir
 
 
@@ -70,12 +69,12 @@ def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, An
 
 def read_chosen(source: Path, options: ConvertOptions) -> Checkpoint:
     """Read the latest or the best checkpoint at or below a path, with notes on those that were passed over."""
-    return _read_located(source, locate(source, best=options.best, mode=options.mode), options)
+    return _read(choose(source, best=options.best, mode=options.mode))
 
 
-def _read_located(source: Path, path: Path, options: ConvertOptions) -> Checkpoint:
-    checkpoint = read_checkpoint(path)
-    checkpoint.notes += passed_over_notes(source, path, options.best)
+def _read(choice: Choice) -> Checkpoint:
+    checkpoint = read_checkpoint(choice.path)
+    checkpoint.notes += choice.notes
     return checkpoint
 
 

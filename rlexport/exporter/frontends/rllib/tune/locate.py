@@ -47,6 +47,13 @@ class CheckpointInfo:
     metrics: dict[str, float]  # Finite numbers under flat `a/b` keys. Empty where the files don't tell.
 
 
+@dataclass(frozen=True)
+class Choice:
+    path: Path
+    facts: dict[str, Any]  # What `score_facts` gives, if a metric chose it.
+    notes: list[str]  # On the checkpoints that were not considered.
+
+
 def list_checkpoints(path: Path) -> list[CheckpointInfo]:
     """Return the finished checkpoints at or below a path, trial by trial, oldest first."""
     with wrap_errors(path):
@@ -58,16 +65,12 @@ def list_checkpoints(path: Path) -> list[CheckpointInfo]:
         ]
 
 
-def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
-    """Return the latest checkpoint of the only trial, or the best of all by a metric."""
+def locate(path: Path) -> Path:
+    """Return the latest checkpoint of the only trial."""
     with wrap_errors(path):
         root, trials = _search(path)
         if not trials:
             raise no_checkpoint(root)
-        if best is not None:
-            if not (found := list_checkpoints(path)):
-                raise no_checkpoint(root)
-            return _best(found, best, mode).path
         if len(trials) > 1:
             names = [_name(trial, root) for trial in trials]
             metrics = _describe(next(iter(trials.values()))[0])[1]
@@ -83,14 +86,23 @@ def locate(path: Path, *, best: str | None = None, mode: str = "max") -> Path:
         return _latest(root, [item for item in series if every.isdisjoint(item.parents)])
 
 
-def best_facts(path: Path, chosen: Path, best: str) -> dict[str, Any]:
-    """Return `score_facts` for the checkpoint that `locate` chose by this metric."""
-    found = list_checkpoints(path)
-    metric = full_name(best, {name for item in found for name in item.metrics})
-    for item in found:
-        if item.path == chosen and metric in item.metrics:
-            return score_facts(item.trial, item.metrics, (metric, item.metrics[metric]))
-    return {}  # A running experiment has deleted it since.
+def choose(path: Path, *, best: str | None = None, mode: str = "max") -> Choice:
+    """Return the best checkpoint of all trials by a metric, or without one what `locate` finds.
+
+    Of equal scores, the checkpoint that has trained longest wins.
+    """
+    with wrap_errors(path):
+        if best is None:
+            chosen = locate(path)
+            return Choice(chosen, {}, list(_nested_notes(chosen)))
+        if not (found := list_checkpoints(path)):
+            raise no_checkpoint(_search(path)[0])
+        metric = full_name(best, {name for item in found for name in item.metrics})
+        sign = 1 if mode == "max" else -1
+        scored = [item for item in found if metric in item.metrics]
+        top = max(scored, key=lambda item: (sign * item.metrics[metric], item.iteration or 0))
+        facts = score_facts(top.trial, top.metrics, (metric, top.metrics[metric]))
+        return Choice(top.path, facts, list(_unscored_notes(found)))
 
 
 def score_facts(trial: str, metrics: dict[str, float], score: tuple[str, float] | None) -> dict[str, Any]:
@@ -103,27 +115,23 @@ def score_facts(trial: str, metrics: dict[str, float], score: tuple[str, float] 
     return facts
 
 
-def passed_over_notes(path: Path, chosen: Path, best: str | None) -> Iterator[str]:
-    """Name the checkpoints that `locate` did not consider: those inside the chosen one, or without results."""
-    with wrap_errors(path):
-        if best is None:
-            inside = [
-                item for series in _search(chosen)[1].values() for item in series if chosen in item.parents
-            ]
-            if inside:
-                names = [item.relative_to(chosen).as_posix() for item in reversed(inside)]
-                yield (
-                    f"The checkpoint's folder holds {len(inside)} more, which may be later. Newest first: "
-                    f"{listing(names, 4)}. Give one of them, or convert them all with --all."
-                )
-            return
-        unscored = [item for item in list_checkpoints(path) if not item.metrics]
-        folders = {folder for item in unscored for folder in item.path.parents[:2]}
-        if damaged := sorted(folder.name for folder in folders if results_of(folder).is_damaged()):
-            yield (
-                f"--best passed over checkpoints without a result, and one of them may be the best: result.json "
-                f"is damaged or can't be read in {listing(damaged)}."
-            )
+def _nested_notes(chosen: Path) -> Iterator[str]:
+    inside = [item for series in _search(chosen)[1].values() for item in series if chosen in item.parents]
+    if inside:
+        names = [item.relative_to(chosen).as_posix() for item in reversed(inside)]
+        yield (
+            f"The checkpoint's folder holds {len(inside)} more, which may be later. Newest first: "
+            f"{listing(names, 4)}. Give one of them, or convert them all with --all."
+        )
+
+
+def _unscored_notes(found: list[CheckpointInfo]) -> Iterator[str]:
+    folders = {folder for item in found if not item.metrics for folder in item.path.parents[:2]}
+    if damaged := sorted(folder.name for folder in folders if results_of(folder).is_damaged()):
+        yield (
+            f"--best passed over checkpoints without a result, and one of them may be the best: result.json "
+            f"is damaged or can't be read in {listing(damaged)}."
+        )
 
 
 def _search(path: Path) -> tuple[Path, dict[Path, list[Path]]]:
@@ -167,14 +175,6 @@ def _describe(checkpoint: Path) -> tuple[int | None, dict[str, float]]:
 def _remembered(_checkpoint: Path, _stamp: Stamp) -> list[tuple[int | None, dict[str, float]]]:
     """Return a slot for what is known of these very files, so that polling a long run reads only what is new."""
     return []
-
-
-def _best(found: list[CheckpointInfo], metric: str, mode: str) -> CheckpointInfo:
-    """Return the best checkpoint by a metric: of equals, the one that has trained longest."""
-    key = full_name(metric, {name for item in found for name in item.metrics})
-    sign = 1 if mode == "max" else -1
-    scored = [item for item in found if key in item.metrics]
-    return max(scored, key=lambda item: (sign * item.metrics[key], item.iteration or 0))
 
 
 def full_name(metric: str, names: set[str]) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
-from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints, locate
+from rlexport.exporter.frontends.rllib.tune.locate import choose, list_checkpoints, locate
 from rlexport.exporter.frontends.rllib.tune.trials import fetched
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
@@ -120,7 +120,7 @@ def test_choosing_among_unreadable_checkpoints_names_the_cause(copy_case):
         file.write_bytes(LFS)
     assert list_checkpoints(experiment) == []
     with pytest.raises(Error, match="Git LFS"):
-        locate(experiment, best="episode_reward_mean")
+        choose(experiment, best="episode_reward_mean")
 
 
 def test_only_the_markers_were_copied(copy_case):

@@ -9,7 +9,7 @@ import pytest
 import rlexport
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
-from rlexport.exporter.frontends.rllib.tune.locate import list_checkpoints, locate
+from rlexport.exporter.frontends.rllib.tune.locate import choose, list_checkpoints, locate
 
 RETURN = "env_runners/episode_return_mean"
 
@@ -52,24 +52,24 @@ def test_several_trials_need_a_metric(grid_best):
 
 @pytest.mark.parametrize("metric", [RETURN, "env_runners.episode_return_mean", "episode_return_mean"])
 def test_the_best_of_all_trials(grid_best, metric):
-    assert locate(grid_best.parents[2], best=metric) == grid_best
+    assert choose(grid_best.parents[2], best=metric).path == grid_best
 
 
 def test_mode_min(pbt_best):
-    worst = locate(pbt_best.parents[2], best="episode_reward_mean", mode="min")
+    worst = choose(pbt_best.parents[2], best="episode_reward_mean", mode="min").path
     assert ("_00000_0_" in worst.parents[1].name, worst.name) == (True, "checkpoint-2")
 
 
 def test_a_wrong_metric_or_mode_is_told_what_would_do(grid_best):
     with pytest.raises(Error, match=f"'episode_reward_mean'. Try '{RETURN}'"):
-        locate(grid_best.parent, best="episode_reward_mean")
+        choose(grid_best.parent, best="episode_reward_mean")
     with pytest.raises(Error, match="'max' or 'min'"):
         rlexport.convert(grid_best.parent, best=RETURN, mode="most")
 
 
 def test_a_cloned_checkpoint_has_its_donors_score(pbt_best):
     experiment = pbt_best.parents[2]
-    assert locate(experiment, best="episode_reward_mean") == pbt_best
+    assert choose(experiment, best="episode_reward_mean").path == pbt_best
     (clone,) = experiment.glob("*_00002_2_*")
     assert scores(clone, "episode_reward_mean") == [(1, 26.55), (2, 23.25), (3, 22.15), (4, 22.0)]
 

@@ -7,14 +7,14 @@ import pytest
 
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
-from rlexport.exporter.frontends.rllib.tune.locate import locate
+from rlexport.exporter.frontends.rllib.tune.locate import choose
 from rlexport.exporter.frontends.rllib.tune.trials import fetched
 from tests.stores import local_s3, needs_s3
 
 
 def read(source, **choice):
     with fetched(source) as path:
-        return read_checkpoint(locate(path, **choice)).policies["default_policy"]
+        return read_checkpoint(choose(path, **choice).path).policies["default_policy"]
 
 
 @pytest.mark.parametrize("form", ["zip", "gztar"])
