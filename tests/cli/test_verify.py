@@ -194,3 +194,11 @@ def test_a_network_of_other_sizes_gets_the_setting_that_mends_it(converted):
     failure = rlexport.Error("code-failed", "size mismatch for _logits._model.0.weight")
     release, sizes = _advice(failure, spec, VerifyOptions())
     assert "Ray 1.4.1 wrote" in release and sizes.endswith("--set 'model.fcnet_hiddens=[32,24]'")
+
+
+@pytest.mark.slow
+def test_functions_from_another_python_are_named_as_the_cause(converted):
+    name = "2.9.3-ppo-torch-actor-handle"  # From Python 3.8.
+    done = verify_against(converted(name), name)
+    assert done.returncode == 1
+    assert "functions from another Python" in done.stderr and "Traceback" not in done.stderr

@@ -6,8 +6,8 @@ import importlib
 import io
 import pickle
 import sys
+import types
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from ..errors import Refusal
@@ -19,6 +19,19 @@ _PICKLE: Any = sys.modules.get("pickle5", pickle)
 _HANDLES = ("_actor_handle_deserializer", "_object_ref_deserializer", "_deserialization_helper")
 
 
+def _compiled_code(*fields: Any) -> types.CodeType:
+    """Return a pickled function's code. Its fields differ between versions of Python."""
+    try:
+        return types.CodeType(*fields)
+    except TypeError:
+        raise Refusal(
+            "code-failed",
+            f"The checkpoint holds functions from another Python than this {sys.version_info[0]}."
+            f"{sys.version_info[1]}, so RLlib can't restore it here. Name the training environment with "
+            "--python PATH, or one with the same versions of Python and Ray.",
+        ) from None
+
+
 class Loader:
     def __init__(self) -> None:
         self.absent: set[str] = set()  # Names that did not import, such as the environment's class.
@@ -26,7 +39,7 @@ class Loader:
 
     def stand_in_for_rllibs_pickle(self) -> None:
         """Make RLlib's `restore_from_path` unpickle as this does, while it still chooses the files."""
-        tolerant = SimpleNamespace(load=lambda file: self.bytes(file.read()))
+        tolerant = types.SimpleNamespace(load=lambda file: self.bytes(file.read()))
         replace(lookup("utils.checkpoints"), "pickle", tolerant)
 
     def file(self, path: Path) -> Any:
@@ -51,6 +64,9 @@ class Loader:
                     return lambda *_: None
                 if module.startswith("ray.cloudpickle") and name == "subimport":
                     return import_or_stand_in
+                if module.startswith("ray.cloudpickle") and name == "_builtin_type":
+                    named = super().find_class(module, name)
+                    return lambda kind: _compiled_code if kind == "CodeType" else named(kind)
                 try:
                     return super().find_class(module, name)
                 except (ImportError, AttributeError):
