@@ -18,6 +18,7 @@ from rlexport.exporter.graph.nodes import cast
 from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import observed
 from rlexport.exporter.options import ConvertOptions
+from rlexport.formats.folders import model_name
 from rlexport.formats.spaces import Box, Discrete, SpacePair, leaves
 from rlexport.formats.spec import Assumption, Layer, Source
 from rlexport.isolation.guest.tracing import nests
@@ -30,7 +31,7 @@ _POLICY_ID = "default_policy"
 
 def _source(model: Any, env: Any = None) -> Source:
     return Source(
-        checkpoint=model.name if isinstance(model, Path) else "a live model",
+        checkpoint=model_name(model) if isinstance(model, Path) else "a live model",
         layout="keras",
         algorithm="Keras",
         framework="tf",

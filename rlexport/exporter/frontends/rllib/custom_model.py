@@ -275,6 +275,8 @@ def model_config(context: Context) -> dict[str, Any]:
     config = {key: plain_value(stored.config[key], key) for key in _KEYS if key in stored.config}
     if stored.model_config is not None or not isinstance(config.get("model"), dict):
         config["model"] = plain_value(stored.model_config or {}, "model")
+    for key in stored.disputed:  # The user's code may read any of them.
+        context.settings.get(key, None)
     for names in _SECTIONS:
         sections = [stored.config[name] for name in names if isinstance(stored.config.get(name), dict)]
         config |= dict.fromkeys(names, plain_value(sections[-1] if sections else {}, names[0]))

@@ -71,4 +71,6 @@ def _filter_leaf(
                 "and what that makes of a negative number depends on the processor.",
             )
         node = cast(cast(node, "int64"))  # RLlib casts back, and so drops the fraction.
+    elif isinstance(leaf, Box) and leaf.dtype == "float16" and settings.rule("filter_keeps_dtype"):
+        node = cast(cast(node, "float16"))
     return numbers(node)

@@ -19,6 +19,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.custom_parts import is_traced
+from rlexport.exporter.frontends.rllib.module_stack.agents import tells_agents_apart
 from rlexport.exporter.frontends.rllib.notes import combined
 from rlexport.exporter.frontends.rllib.policy import framework, open_context, policy_irs
 from rlexport.exporter.frontends.rllib.tune.locate import Choice, choose
@@ -27,6 +28,7 @@ from rlexport.exporter.graph.ir import ArtifactIR, PolicyIR
 from rlexport.exporter.graph.lowering import plan_graphs, policy_spec
 from rlexport.exporter.options import ConvertOptions
 from rlexport.exporter.safe_load.stubs import short_name
+from rlexport.formats.folders import model_name
 from rlexport.formats.names import folder_name
 from rlexport.formats.spec import Source
 
@@ -83,7 +85,7 @@ def inspect(path: Path) -> Inspection:
     names = [*checkpoint.algorithm_names, *(stored.class_name for stored in checkpoint.policies.values())]
     frameworks = (stored.config.get("framework") for stored in checkpoint.policies.values())
     source = Source(
-        checkpoint=checkpoint.path.resolve().name,
+        checkpoint=model_name(checkpoint.path.resolve()),
         layout=checkpoint.layout,
         algorithm=next(filter(None, map(known_name, names)), "unknown algorithm"),
         framework=next((name for name in frameworks if isinstance(name, str)), "unknown framework"),
@@ -177,9 +179,9 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
     if (options.code or (options.python and options.wrappers is None)) and not has_code:
         warnings.warn("--code and --python have no effect: these policies are RLlib's own.", stacklevel=2)
     source = Source(
-        checkpoint=checkpoint.path.resolve().name,
+        checkpoint=model_name(checkpoint.path.resolve()),
         layout=checkpoint.layout,
-        policy_count=len({*checkpoint.policies, *checkpoint.unread_policies}),
+        policy_count=_policy_count(converted[0]),
         algorithm="+".join(dict.fromkeys(context.settings.algorithm for context in converted)),
         framework=framework(converted[0]),
         ray_version=checkpoint.ray_version,
@@ -189,6 +191,13 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
         notes=source_notes(checkpoint, left_out),
     )
     return ArtifactIR(source, entries, checkpoint.path)
+
+
+def _policy_count(context: Context) -> int:
+    """Count an only module once for each agent, if it tells them apart. An artifact's only policy plays any agent."""
+    checkpoint = context.checkpoint
+    count = len({*checkpoint.policies, *checkpoint.unread_policies})
+    return max(len(checkpoint.agent_spaces), 2) if count == 1 and tells_agents_apart(context) else count
 
 
 def require_policies(checkpoint: Checkpoint, option: str, names: Iterable[str]) -> None:

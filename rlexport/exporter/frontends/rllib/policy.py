@@ -63,7 +63,8 @@ def open_context(
         )
     config = stored.config if stored.model_config is None else {**stored.config, "model": stored.model_config}
     complete = ("model.",) if stored.model_config is not None else ()
-    settings = Settings(options.settings, config, ("",) if stored.config_kind else complete, release, notes)
+    covered = ("",) if stored.config_kind else complete
+    settings = Settings(options.settings, config, covered, release, notes, stored.disputed)
     settings.asked.update(FOLDER_KEYS if stored.is_migrated else ())
     return Context(checkpoint, policy_id, stored, options, settings, notes, {} if traces is None else traces)
 

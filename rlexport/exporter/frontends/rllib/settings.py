@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rlexport.errors import Error, brief
+from rlexport.errors import Error, brief, shell_word
 from rlexport.exporter.frontends.rllib.notes import Notes
 from rlexport.exporter.frontends.rllib.versions import ALGORITHM_DEFAULTS, DEFAULTS, RULES, Release
 from rlexport.exporter.graph.layers import ACTIVATIONS
-from rlexport.exporter.safe_load.stubs import Stub, class_name
+from rlexport.exporter.safe_load.stubs import Stub, class_name, short_name
 
 _DEPRECATED = -1  # What RLlib leaves in place of an option that it no longer has.
 _MAX_SIZE = 2**24
@@ -27,9 +27,11 @@ class Settings:
         covered: tuple[str, ...],
         release: Release,
         notes: Notes,
+        disputed: Mapping[str, Any],
     ) -> None:
         self._given, self._config, self._release, self._notes = given, config, release, notes
         self._covered = covered  # How the keys begin whose absence from the config means their default.
+        self._disputed = {_alias(key): value for key, value in disputed.items()}
         self.recorded = "" in covered
         self.inferred: dict[str, Any] = {}  # What the weights show, where the files have none.
         self.algorithm = ""
@@ -85,18 +87,23 @@ class Settings:
         `inferable=False` says that they would.
         """
         value = self.stated(key)
-        if value is not ABSENT:
-            return value
-        if key in self.inferred:
+        if value is ABSENT and key in self.inferred:
             return self.inferred[key]
-        if default is ABSENT:
-            default = self.default(key)
-        if not inferable and not key.startswith(self._covered):
-            text = default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
+        if value is ABSENT:
+            value = self.default(key) if default is ABSENT else default
+            if not inferable and not key.startswith(self._covered):
+                text = _text(value)
+                self._notes.assume(
+                    f"Nothing records {key}, so RLlib's default is assumed: {text}.", f"--set {key}={text}"
+                )
+        if _alias(key) in self._disputed and key not in self._given:
             self._notes.assume(
-                f"Nothing records {key}, so RLlib's default is assumed: {text}.", f"--set {key}={text}"
+                f"The policy's files and the algorithm's disagree on {brief(key)}, as after a restore under another "
+                f"config or with a folder from another run. {brief(value)} is assumed, and not "
+                f"{brief(self._disputed[_alias(key)])}.",
+                "--set " + shell_word(f"{key}={_text(value)}"),
             )
-        return default
+        return value
 
     def flag(self, key: str, default: Any = ABSENT, *, inferable: bool = True) -> bool:
         return truth(key, self.get(key, default, inferable=inferable))
@@ -118,6 +125,17 @@ class Settings:
         if value is not None and (not isinstance(value, list | tuple) or len(value) > _MAX_LAYERS):
             raise invalid(key, value, "a list of layer sizes, such as [64,64]")
         return [whole(key, item) for item in value or []]
+
+
+def _alias(key: str) -> str:
+    return key.replace("policy_model_config.", "policy_model.")
+
+
+def _text(value: Any) -> str:
+    """Return a value as --set takes it."""
+    if isinstance(value, str | Stub):
+        return short_name(value.name) if isinstance(value, Stub) else value
+    return json.dumps(value, separators=(",", ":"), default=repr, skipkeys=True)
 
 
 def truth(key: str, value: Any) -> bool:

@@ -111,10 +111,15 @@ def _pipeline_folders(restored: Restored, config: Any) -> dict[str, Path]:
     if restored.config is None or restored.state:
         return {}
     components = lookup("algorithms.algorithm:Algorithm").get_checkpointable_components
+    has_runner = not config.num_env_runners or getattr(config, "create_local_env_runner", True)
     evaluates = bool(config.evaluation_interval or config.evaluation_num_env_runners)
+    if (
+        has_runner and config.input_ == "sampler"
+    ):  # The evaluator's connectors don't stand in for missing ones.
+        evaluates = False
     algorithm = mock.MagicMock(
         config=config,
-        env_runner=not config.num_env_runners or getattr(config, "create_local_env_runner", True),
+        env_runner=has_runner,
         eval_env_runner=evaluates,
         eval_env_runner_group=evaluates,
     )
@@ -181,8 +186,10 @@ def _multi_agent_runner(
         agent: given[entry] for entry in given for agent in request["agents"][entry] or [entry]
     }
     served = {agent: _modules_of(config, agent) for agent in spaces}
-    for episode in script.episodes:
-        episode["agent"], episode["module"] = _agent_and_module(episode["policy"], request, spaces, served)
+    for at, episode in enumerate(script.episodes):
+        episode["agent"], episode["module"] = _agent_and_module(
+            episode["policy"], at, request, spaces, served
+        )
     for episode in script.episodes if request["after"] else ():
         spaces[episode["agent"]] = given[episode["policy"]][0], spaces[episode["agent"]][1]
     played = dict.fromkeys(episode["module"] for episode in script.episodes)
@@ -257,13 +264,17 @@ def _modules_of(config: Any, agent: Any) -> list[str]:
 
 
 def _agent_and_module(
-    entry: str, request: dict[str, Any], spaces: dict[Any, Any], served: dict[Any, list[str]]
+    entry: str, turn: int, request: dict[str, Any], spaces: dict[Any, Any], served: dict[Any, list[str]]
 ) -> tuple[Any, str]:
-    """Return the agent that plays an entry of the artifact, and the module that RLlib has for that agent."""
+    """Return the agent that plays an entry of the artifact, and the module that RLlib has for that agent.
+
+    Its agents take turns, since RLlib may treat them differently.
+    """
     stated = [agent for agent in spaces if str(agent) in request["agents"][entry]]
     mapped = [agent for agent in spaces if entry in served[agent]]
     fitting = [agent for agent in spaces if spaces[agent] == request["spaces"][entry]]
-    agent = (stated or mapped or fitting or list(spaces))[0]
+    agents = stated or mapped or (fitting or list(spaces))[:1]
+    agent = agents[turn % len(agents)]
     return agent, served[agent][0] if stated and served[agent] and entry not in served[agent] else entry
 
 

@@ -12,7 +12,7 @@ from rlexport.exporter.options import ConvertOptions
 from tests.cases import Case
 from tests.server.zoo import plain
 from tests.servers import serving
-from tests.untidy import UNTIDY
+from tests.untidy import UNTIDY, assert_acts_as_recorded, convert
 
 TEAM = Case("2.35.0-ppo-torch-module-team-1")
 
@@ -91,3 +91,23 @@ def test_an_integer_id_works_wherever_a_text_one_does(tmp_path):
         assert server.act(policy=1, **body) == server.act(policy="signal", **body)
     with pytest.raises(rlexport.Error, match=r"no policy True.*the agents '0', '1'"):
         rlexport.load(artifact, policy=True)
+
+
+@pytest.mark.parametrize("name", ["first-agents-spaces", "shared-module-bounds"])
+def test_actions_are_scaled_to_the_agents_bounds_and_not_the_modules(name, tmp_path):
+    artifact, _ = convert(UNTIDY / name / "checkpoint", tmp_path / "model")
+    for agent in "ab":
+        assert_acts_as_recorded(rlexport.load(artifact, policy=agent), name, agent)
+
+
+def test_one_agents_entry_does_not_play_an_agent_that_differs(tmp_path):
+    artifact, _ = convert(
+        UNTIDY / "shared-module-bounds" / "checkpoint", tmp_path / "model", agents={"a": "p"}
+    )
+    with pytest.raises(rlexport.Error, match="which policy plays the agent 'b'"):
+        rlexport.load(artifact, multi_agent=True).episode().act({"b": [0, 0, 0, 0]})
+
+
+def test_an_agents_id_may_be_a_numpy_integer(tmp_path):
+    artifact, _ = convert(UNTIDY / "numpy-agent-ids" / "checkpoint", tmp_path / "model")
+    assert_acts_as_recorded(rlexport.load(artifact, policy=1), "numpy-agent-ids", "1")

@@ -86,12 +86,43 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
     return merged
 
 
+def differences(ours: dict[str, Any], theirs: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return, by dotted key, each value of `theirs` that `ours` has otherwise or lacks."""
+    found: dict[str, Any] = {}
+    for key, value in theirs.items():
+        if isinstance(value, dict) and isinstance(ours.get(key), dict):
+            found |= differences(ours[key], value, f"{prefix}{key}.")
+        elif key not in ours or _comparable(ours[key]) != _comparable(value):
+            found[f"{prefix}{key}"] = value
+    return found
+
+
+def _comparable(value: Any) -> Any:
+    """Return a value that `==` can compare. Of a class, a function or an object, only the name counts."""
+    if isinstance(value, dict):
+        return {key: _comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_comparable, value))
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, set | frozenset):
+        return len(value)
+    return class_name(value) or (value if value == value else "nan")
+
+
 def path_text(stored: object) -> str | None:
     """Return a path that is stored as text or as one of pathlib's."""
     if isinstance(stored, Stub) and stored.name.startswith("pathlib."):
         is_text = stored.args and all(isinstance(part, str) for part in stored.args)
         return posixpath.join(*stored.args) if is_text else None
     return stored if isinstance(stored, str) else None
+
+
+def agent_id(stored: object) -> str:
+    """Return an agent's id as text. It may be anything hashable: an enum's member goes by its value."""
+    if isinstance(stored, Stub) and stored.args:
+        stored = stored.args[-1]
+    return str(stored)
 
 
 def env_name(config: dict[str, Any]) -> str | None:

@@ -1,7 +1,7 @@
 """The stored connector pipelines of both API stacks, and the observation filters in and beside them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlexport.errors import Error
-from rlexport.exporter.frontends.rllib.checkpoint.configs import plain_dict
+from rlexport.exporter.frontends.rllib.checkpoint.configs import agent_id, plain_dict
 from rlexport.exporter.frontends.rllib.checkpoint.files import (
     COPY_AGAIN,
     load_dict,
@@ -18,7 +18,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     subfolders,
     wrap_errors,
 )
-from rlexport.exporter.frontends.rllib.checkpoint.spaces import read_space
+from rlexport.exporter.frontends.rllib.checkpoint.spaces import is_space, read_space
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector, Filter
 from rlexport.exporter.safe_load.constructors import as_array
 from rlexport.exporter.safe_load.limits import Budget
@@ -92,6 +92,8 @@ def read_pipeline(folder: Path, *, has_own: bool) -> Pipeline:
         else:  # Before Ray 2.39 there is only a folder for each, and its arguments are just the spaces.
             live = [child for child in saved if _is_live(child, saved, has_own)]
             listed = [(read_constructor(child)[0], (), {}) for child in live]
+            if has_own:
+                _require_filter(folder, live, spaces)
         connectors = list(_walk(listed, folder, Budget("a pipeline"), 0))
     return Pipeline(connectors, in_order, spaces, [child for child in saved if child not in live])
 
@@ -103,11 +105,9 @@ def _is_live(folder: Path, saved: list[Path], has_own: bool) -> bool:
     another connector records its result, which is bounded by its clip value, as the space that it takes.
     """
     if folder.name != "MeanStdFilter":
-        is_custom = not (class_name(read_constructor(folder)[0]) or "").startswith(_RLLIBS)
-        return has_own or not (is_custom or folder.name in _RESHAPING)
+        return has_own or not (_is_custom(folder) or folder.name in _RESHAPING)
     limit = next(iter(_filters(folder).values())).clip or math.inf
-    taken = (read_space(read_constructor(other)[1][0]) for other in saved if other != folder)
-    boxes = (leaf for space in taken for _, leaf in leaves(space) if isinstance(leaf, Box))
+    boxes = _boxes(read_constructor(other)[1][0] for other in saved if other != folder)
     if any(np.allclose(np.abs(box.bounds()), limit if box.is_float else np.floor(limit)) for box in boxes):
         return True
     if has_own and {"FlattenObservations", "PrevActionsPrevRewards"} <= {other.name for other in saved}:
@@ -118,6 +118,30 @@ def _is_live(folder: Path, saved: list[Path], has_own: bool) -> bool:
             "no MeanStdFilter, convert a copy without that folder.",
         )
     return False
+
+
+def _require_filter(folder: Path, live: list[Path], spaces: tuple[Any, ...]) -> None:
+    """Refuse a pipeline that lacks its filter's folder, although a connector takes a filter's clipped result."""
+    if any(child.name == "MeanStdFilter" or _is_custom(child) for child in live):
+        return
+    taken = _clip_values(read_constructor(child)[1][0] for child in live)
+    if taken - _clip_values(spaces):
+        raise Error("corrupt", f"{quoted(folder)} had a MeanStdFilter, whose folder is missing. {COPY_AGAIN}")
+
+
+def _clip_values(stored: Iterable[Any]) -> set[float]:
+    """Return each c for which one of these spaces has a Box from -c to c."""
+    sizes = (np.unique([-low, high]) for low, high in map(Box.bounds, _boxes(stored)))
+    return {float(size[0]) for size in sizes if len(size) == 1 and np.isfinite(size[0])}
+
+
+def _boxes(stored: Iterable[Any]) -> list[Box]:
+    spaces = map(read_space, filter(is_space, stored))
+    return [leaf for space in spaces for _, leaf in leaves(space) if isinstance(leaf, Box)]
+
+
+def _is_custom(folder: Path) -> bool:
+    return not (class_name(read_constructor(folder)[0]) or "").startswith(_RLLIBS)
 
 
 def _walk(listed: Any, folder: Path, budget: Budget, depth: int) -> Iterator[Connector]:
@@ -156,7 +180,9 @@ def _filters(folder: Path) -> dict[str | None, Filter]:
         )
     with wrap_errors(file):
         states = load_dict(file).items()
-        return {None if agent is None else str(agent): read_filter_state(state) for agent, state in states}
+        return {
+            None if agent is None else agent_id(agent): read_filter_state(state) for agent, state in states
+        }
 
 
 _PACKAGE = "ray.rllib.utils.filter."

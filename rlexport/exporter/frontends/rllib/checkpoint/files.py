@@ -12,9 +12,11 @@ from rlexport.exporter.safe_load import decoding
 from rlexport.exporter.safe_load.limits import PastLimit
 
 MAX_FILE_BYTES = 8 * 2**30
+_HIDDEN = (".", "__MACOSX", "@eaDir")
 
 
 COPY_AGAIN = "Copy the checkpoint again from where it was written, or use an earlier one."
+NAME_BACK = f"If you renamed it, give it that name again. {COPY_AGAIN}"
 # Stored data can have any shape, so code that walks it fails in these ways.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -101,9 +103,11 @@ def cannot_tell(folder: Path, names: list[str]) -> Error:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Return the folders in a folder that are not hidden, by name."""
+    """Return the folders in a folder by name, without hidden ones and those that macOS or a NAS adds."""
     try:
-        return sorted(item for item in folder.iterdir() if item.is_dir() and not item.name.startswith("."))
+        return sorted(
+            item for item in folder.iterdir() if item.is_dir() and not item.name.startswith(_HIDDEN)
+        )
     except (FileNotFoundError, NotADirectoryError):
         return []
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlexport.errors import Error, listing
 from rlexport.exporter.frontends.rllib.checkpoint.configs import (
+    agent_id,
     class_lineage,
     env_name,
     fields_of,
@@ -41,7 +42,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.modules import (
     saved_last_by_module,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.spaces import dict_members, is_space, read_space
-from rlexport.exporter.frontends.rllib.checkpoint.specs import DEFAULT_ID, noted_space, policy_id
+from rlexport.exporter.frontends.rllib.checkpoint.specs import DEFAULT_ID, noted_space
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 
 _PIPELINES = ("env_to_module_connector", "module_to_env_connector")
@@ -151,9 +152,11 @@ def _pipelines_place(checkpoint: Checkpoint, config: dict[str, Any]) -> Path | N
     path = checkpoint.path
     at_root = existing(path, *_PIPELINES)
     runner, evaluator = (path / name for name in ("env_runner", "eval_env_runner"))
+    is_online = config.get("_is_online") is not False and config.get("input") == "sampler"
+    has_runner = not (config.get("create_local_env_runner") is False and config.get("num_env_runners"))
     if config.get("_is_online") is False:
         places = []
-    elif config.get("create_local_env_runner") is False and config.get("num_env_runners"):
+    elif not has_runner:
         places = [path] if at_root else []
     else:
         places = [runner] if runner.is_dir() else []
@@ -162,6 +165,15 @@ def _pipelines_place(checkpoint: Checkpoint, config: dict[str, Any]) -> Path | N
         places.append(evaluator)
     checkpoint.leftovers += [item for item in (runner, evaluator) if item.is_dir() and item not in places]
     checkpoint.leftovers += [] if path in places else at_root
+    if is_online and places == [evaluator]:
+        if (
+            has_runner
+        ):  # An incomplete copy. The evaluator's connectors may be older, and configured otherwise.
+            return None
+        checkpoint.notes.append(
+            "Only the evaluator's connectors were saved. They follow evaluation_config, and their filter is that "
+            "of the last evaluation."
+        )
     return next(iter(places), None)
 
 
@@ -190,7 +202,7 @@ def _add_agent_spaces(checkpoint: Checkpoint, pipeline: Pipeline) -> bool:
         return False
     for agent in observations:
         with suppress(Error):  # The module of an agent with an unsupported space has that problem itself.
-            checkpoint.agent_spaces[policy_id(agent)] = (
+            checkpoint.agent_spaces[agent_id(agent)] = (
                 read_space(observations[agent]),
                 read_space(actions[agent]),
             )

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rlexport.errors import Error, brief, listing
-from rlexport.exporter.frontends.rllib.checkpoint.configs import fields_of, plain_dict
+from rlexport.exporter.frontends.rllib.checkpoint.configs import differences, fields_of, plain_dict
 from rlexport.exporter.frontends.rllib.checkpoint.connectors import CONSTRUCTOR_FILE, read_constructor
 from rlexport.exporter.frontends.rllib.checkpoint.files import (
-    COPY_AGAIN,
+    NAME_BACK,
     collect_errors,
     load,
     load_json,
@@ -20,7 +20,12 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     subfolders,
     wrap_errors,
 )
-from rlexport.exporter.frontends.rllib.checkpoint.specs import add_module_spec, noted_space, policy_id
+from rlexport.exporter.frontends.rllib.checkpoint.specs import (
+    add_module_spec,
+    model_config_of,
+    noted_space,
+    policy_id,
+)
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Container, StoredPolicy
 from rlexport.exporter.frontends.rllib.checkpoint.weights import policy_from_weights
 from rlexport.exporter.safe_load.stubs import class_name
@@ -77,7 +82,7 @@ def helper_ids(folder: Path, configured: Set[str]) -> list[str]:
     """Return the modules of a custom MultiRLModule that are no policy of the config, such as a shared encoder."""
     cls, listed, _ = _container(folder)
     is_custom = cls not in (None, *_CONTAINERS)
-    return sorted(listed - configured) if is_custom and listed & configured else []
+    return sorted(listed.keys() - configured) if is_custom and listed.keys() & configured else []
 
 
 def read_members(
@@ -89,8 +94,11 @@ def read_members(
 
     def read(name: str) -> StoredPolicy:
         if name in saved:
-            return read_module(saved[name])
-        message = f"{quoted(folder)} lists the module {brief(name)}, whose folder is missing. {COPY_AGAIN}"
+            policy = read_module(saved[name])
+            with suppress(Error), wrap_errors(folder):
+                _add_disputes(policy, fields_of(listed.get(name)))
+            return policy
+        message = f"{quoted(folder)} lists the module {brief(name)}, whose folder is missing. {NAME_BACK}"
         return StoredPolicy(None, problems=[Error("corrupt", message)])
 
     if cls is None or cls in _CONTAINERS:
@@ -104,6 +112,13 @@ def read_members(
         others = [problem for problem in problems if problem not in own.problems]
         policies[name] = replace(own, container=container, problems=own.problems + others)
     return policies
+
+
+def _add_disputes(policy: StoredPolicy, spec: dict[Any, Any]) -> None:
+    """Record where a module's options are not those that its MultiRLModule lists, as for another run's folder."""
+    listed, own = model_config_of(spec), policy.model_config
+    if spec and own is not None:
+        policy.disputed = differences(own, dict.fromkeys(own, "default") | listed, "model.")
 
 
 def _container_problems(folder: Path, container: Container, is_single_agent: bool) -> list[Error]:
@@ -126,12 +141,12 @@ def _container_problems(folder: Path, container: Container, is_single_agent: boo
 
 
 def listed_modules(folder: Path) -> set[str]:
-    return _container(folder)[1]
+    return set(_container(folder)[1])
 
 
-def _container(folder: Path) -> tuple[str | None, set[str], dict[str, Any] | None]:
-    """Return the MultiRLModule's class, its modules' ids and its model config, as far as its own files tell."""
-    cls, listed, model_config = None, set(), None
+def _container(folder: Path) -> tuple[str | None, dict[str, Any], dict[str, Any] | None]:
+    """Return the MultiRLModule's class, its modules' specs by id and its model config, as far as its own files tell."""
+    cls, listed, model_config = None, {}, None
     with suppress(Error), wrap_errors(folder):
         if (folder / EARLY_MARKER).is_file():
             spec = load_json(folder / EARLY_MARKER)["module_spec_dict"]
@@ -140,7 +155,7 @@ def _container(folder: Path) -> tuple[str | None, set[str], dict[str, Any] | Non
             cls, args, kwargs = read_constructor(folder)
             members = kwargs.get("rl_module_specs") or fields_of(args[0])["modules"]
             model_config = plain_dict(kwargs.get("model_config"))
-        listed = set(map(policy_id, members))
+        listed = {policy_id(key): spec for key, spec in fields_of(members).items()}
     return class_name(cls), listed, model_config
 
 

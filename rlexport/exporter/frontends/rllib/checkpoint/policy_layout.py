@@ -7,13 +7,15 @@ from typing import Any
 from rlexport.errors import Error, brief
 from rlexport.exporter.frontends.rllib.checkpoint.configs import (
     class_lineage,
+    differences,
     env_name,
     fields_of,
+    overridden,
     read_config,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.connectors import read_filter
 from rlexport.exporter.frontends.rllib.checkpoint.files import (
-    COPY_AGAIN,
+    NAME_BACK,
     collect_errors,
     load_dict,
     load_optional,
@@ -35,6 +37,10 @@ from rlexport.exporter.frontends.rllib.checkpoint.specs import (
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint, StoredPolicy
 from rlexport.exporter.frontends.rllib.checkpoint.weights import policy_from_state
 from rlexport.exporter.safe_load.stubs import Stub, class_name
+
+# What only the building of a model reads. Other options are read from the policy as it acts.
+_MODEL_OPTIONS = ("model", "policy_model", "policy_model_config", "actor_hidden_activation")
+_SHOWN_BY_WEIGHTS = ("_hiddens", "custom_model", "use_lstm", "lstm_cell_size", "use_attention")
 
 
 def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], only: str | None) -> Checkpoint:
@@ -63,11 +69,13 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
             ignored["untrained policy that RLlib did not save"] += 1
             continue
         else:
-            message = f"{quoted(path)} lists the policy {brief(name)}, whose folder is missing. {COPY_AGAIN}"
+            message = f"{quoted(path)} lists the policy {brief(name)}, whose folder is missing. {NAME_BACK}"
             policy = StoredPolicy(None, problems=[Error("corrupt", message)])
         with collect_errors(policy.problems, "The observation filter"):
             policy.filter = read_filter(filters.get(name))
         policy.sampler_config = config
+        with collect_errors(policy.problems, "The algorithm's config"):
+            _take_built_options(policy, name, config)
         policies[name] = policy
     configs = [config, *(policy.config for policy in policies.values())]
     return Checkpoint(
@@ -82,6 +90,29 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
         ignored=ignored,
         leftovers=[folder for folder in folders if folder.name not in saved],
     )
+
+
+def _take_built_options(policy: StoredPolicy, name: str, config: dict[str, Any]) -> None:
+    """Give a policy the model options that the algorithm built it with, and keep its own as disputed.
+
+    `Policy.set_state` replaces a policy's config and leaves its network as it was built. So after a restore under
+    another config, its file describes the earlier run's network.
+    """
+    specs = config.get("policies") or fields_of(config.get("multiagent")).get("policies") or [DEFAULT_ID]
+    if not policy.config or not isinstance(specs, dict | list | tuple | set) or name not in map(str, specs):
+        return  # One that was added later is built from its own file.
+    spec = {str(key): item for key, item in specs.items()}[name] if isinstance(specs, dict) else None
+    if isinstance(spec, str):  # It was not serializable.
+        return
+    built = overridden(config, read_config(read_policy_spec(spec).config))
+    built = {key: built[key] for key in _MODEL_OPTIONS if key in built and key in policy.config}
+    if isinstance(built.get("model"), dict):  # Q-learning's policies set this one themselves.
+        built["model"] = {key: item for key, item in built["model"].items() if key != "no_final_linear"}
+    changed = differences(policy.config, built)
+    # Other weights would not have been restored, so this policy has taken the place of the config's.
+    if not any(key.endswith(_SHOWN_BY_WEIGHTS) for key in changed):
+        own, policy.config = policy.config, overridden(policy.config, built)
+        policy.disputed = differences(policy.config, own)
 
 
 def read_lone_policy(path: Path, state: dict[Any, Any], ignored: Counter[str]) -> Checkpoint:

@@ -75,9 +75,12 @@ def add_policy_connectors(policy: StoredPolicy, state: Any) -> None:
 
 def add_module_spec(policy: StoredPolicy, fields: dict[Any, Any]) -> None:
     """Take what a module's spec, its RLModuleConfig or its keyword arguments say, spaces aside."""
-    model_config = fields.get("model_config", fields.get("model_config_dict"))
-    policy.model_config = plain_dict(model_config)
+    policy.model_config = model_config_of(fields)
     policy.catalog_class = class_name(fields.get("catalog_class", fields.get("catalog_class_path"))) or None
+
+
+def model_config_of(fields: dict[Any, Any]) -> dict[str, Any]:
+    return plain_dict(fields.get("model_config", fields.get("model_config_dict")))
 
 
 MAX_POLICIES = 10_000

@@ -61,6 +61,8 @@ class StoredPolicy:
     state_keys: frozenset[str] = frozenset()  # Of what wraps the weights, such as "_state" or "weights".
     # The algorithm's own, where the files have it. The sampler reads that, whatever a policy overrides.
     sampler_config: dict[str, Any] = field(default_factory=dict)
+    # By dotted key: a model option's other value, where the policy's files and the algorithm's disagree.
+    disputed: dict[str, Any] = field(default_factory=dict)
     class_name: str | None = None  # The policy's or module's class, qualified where that is known.
 
     # As the environment has them. On the Policy stack: `original_space` where there is one.

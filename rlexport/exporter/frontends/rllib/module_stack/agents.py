@@ -8,6 +8,7 @@ from rlexport.errors import Error, brief, listing, shell_word
 from rlexport.exporter.frontends.rllib.context import BY_AGENT, Context
 from rlexport.exporter.frontends.rllib.module_stack.connectors import is_built_in, module_input
 from rlexport.exporter.frontends.rllib.notes import Notes
+from rlexport.formats.spaces.comparison import mismatches
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,7 @@ class Role:
 
 def roles(context: Context) -> list[Role]:
     checkpoint, policy_id = context.checkpoint, context.policy_id
-    connectors = context.stored.observation_connectors or []
-    own_filters = {agent for connector in connectors for agent in connector.filters if agent is not None}
+    connectors, own_filters = context.stored.observation_connectors or [], _filtered_agents(context)
     stated = [agent for agent, policy in context.options.agents.items() if policy == policy_id]
     if not checkpoint.agent_spaces and not own_filters:
         return [Role(policy_id, serves=tuple(stated))]
@@ -44,6 +44,18 @@ def roles(context: Context) -> list[Role]:
         return [Role(agent, agent, (agent,)) for agent in agents]
     serves = agents if stated or differ else _paired(context)
     return [Role(policy_id, agents[0], tuple(serves))]
+
+
+def tells_agents_apart(context: Context) -> bool:
+    """Return whether a module acts differently for some agents, so that one entry can't stand for them all."""
+    agents = list(context.checkpoint.agent_spaces)
+    has_own_steps = len(_filtered_agents(context)) > 1 or BY_AGENT in context.traces
+    return has_own_steps or not _interchangeable(context, agents)
+
+
+def _filtered_agents(context: Context) -> set[str]:
+    connectors = context.stored.observation_connectors or []
+    return {agent for connector in connectors for agent in connector.filters if agent is not None}
 
 
 def _paired(context: Context) -> list[str]:
@@ -108,6 +120,8 @@ def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
         for agent in fitting
         if agent in only_here or _named_alike(agent, policy_id, [*policies, *unread])
     ]
+    if not chosen and (declared := [item for item in fitting if _has_its_actions(context, item)]) != fitting:
+        chosen = declared
     if not chosen:
         raise Error(
             "needs-settings",
@@ -115,7 +129,7 @@ def _guess(context: Context, agents: list[str], has_filters: bool) -> list[str]:
             f"{brief(policy_id)} served. Say so with --agent AGENT=POLICY.",
         )
     context.notes.assume(
-        f"Nothing records which agents {brief(policy_id)} served. Their names suggest {listing(chosen)}.",
+        f"Nothing records which agents {brief(policy_id)} served. Their names and spaces suggest {listing(chosen)}.",
         _agent_options(dict.fromkeys(chosen, policy_id)),
     )
     return chosen
@@ -136,6 +150,31 @@ def _named_alike(agent: str, policy_id: str, policies: list[str]) -> bool:
 
 
 def _fits(context: Context, agent: str) -> bool:
+    """Return whether the module can have served the agent.
+
+    RLlib rescales an action to the agent's own bounds, whatever the module was declared with. So other bounds
+    rule a module out only where another has the agent's.
+    """
+    if not _takes_its_observation(context, agent):
+        return False
+    if _has_its_actions(context, agent):
+        return True
+    declared, checkpoint = context.stored.model_action_space, context.checkpoint
+    assert declared is not None
+    return not mismatches(checkpoint.agent_spaces[agent][1], declared) and not any(
+        _has_its_actions(rival, agent) and _takes_its_observation(rival, agent)
+        for rival in (
+            _as(context, name) for name, item in checkpoint.policies.items() if item.weights is not None
+        )
+    )
+
+
+def _has_its_actions(context: Context, agent: str) -> bool:
+    spaces = context.checkpoint.agent_spaces.get(agent)
+    return spaces is None or context.stored.model_action_space in (None, spaces[1])
+
+
+def _takes_its_observation(context: Context, agent: str) -> bool:
     spaces = context.checkpoint.agent_spaces.get(agent)
     if spaces is None:
         return True
@@ -143,7 +182,7 @@ def _fits(context: Context, agent: str) -> bool:
         module_input(dataclasses.replace(context, notes=Notes(), traced={}), spaces, agent, {})
     except Error:
         return False
-    return context.stored.model_action_space in (None, spaces[1])
+    return True
 
 
 def _interchangeable(context: Context, agents: list[str]) -> bool:

@@ -31,6 +31,7 @@ from rlexport.exporter.frontends.rllib.tune.scanning import (
 )
 from rlexport.exporter.frontends.rllib.tune.scores import iteration_and_metrics
 from rlexport.exporter.frontends.rllib.tune.trials import is_trial
+from rlexport.formats.folders import model_name
 from rlexport.storage.archives import archive_stem
 
 # The mean return, under each name that releases have given it.
@@ -57,12 +58,15 @@ class Choice:
 def list_checkpoints(path: Path) -> list[CheckpointInfo]:
     """Return the finished checkpoints at or below a path, trial by trial, oldest first."""
     with wrap_errors(path):
-        root, trials = _search(path)
-        return [
-            CheckpointInfo(_name(trial, root), checkpoint, *_describe(checkpoint))
-            for trial, series in trials.items()
-            for checkpoint in finished(series)
-        ]
+        return _finished(*_search(path))
+
+
+def _finished(root: Path, trials: dict[Path, list[Path]]) -> list[CheckpointInfo]:
+    return [
+        CheckpointInfo(_name(trial, root), checkpoint, *_describe(checkpoint))
+        for trial, series in trials.items()
+        for checkpoint in finished(series)
+    ]
 
 
 def locate(path: Path) -> Path:
@@ -94,20 +98,22 @@ def choose(path: Path, *, best: str | None = None, mode: str = "max") -> Choice:
     with wrap_errors(path):
         if best is None:
             chosen = locate(path)
-            return Choice(chosen, {}, list(_nested_notes(chosen)))
-        if not (found := list_checkpoints(path)):
-            raise no_checkpoint(_search(path)[0])
+            return Choice(chosen, {}, [*_nested_notes(chosen), *_later_notes(path, chosen)])
+        root, trials = _search(path)
+        if not (found := _finished(root, trials)):
+            raise no_checkpoint(root)
         metric = full_name(best, {name for item in found for name in item.metrics})
         sign = 1 if mode == "max" else -1
         scored = [item for item in found if metric in item.metrics]
         top = max(scored, key=lambda item: (sign * item.metrics[metric], item.iteration or 0))
         facts = score_facts(top.trial, top.metrics, (metric, top.metrics[metric]))
-        return Choice(top.path, facts, list(_unscored_notes(found)))
+        unread = [item for series in trials.values() for item in series[len(finished(series)) :]]
+        return Choice(top.path, facts, [*_unscored_notes(found), *_unfinished_notes(root, unread)])
 
 
 def score_facts(trial: str, metrics: dict[str, float], score: tuple[str, float] | None) -> dict[str, Any]:
     """Return the fields of an artifact's source that say how good its checkpoint was."""
-    facts: dict[str, Any] = {"trial": trial.rpartition("/")[2]}
+    facts: dict[str, Any] = {"trial": model_name(Path(trial))}
     if steps := next(filter(None, map(metrics.get, _STEPS)), None):
         facts["steps"] = int(steps)
     if score and math.isfinite(score[1]):
@@ -123,6 +129,24 @@ def _nested_notes(chosen: Path) -> Iterator[str]:
             f"The checkpoint's folder holds {len(inside)} more, which may be later. Newest first: "
             f"{listing(names, 4)}. Give one of them, or convert them all with --all."
         )
+
+
+def _later_notes(path: Path, chosen: Path) -> Iterator[str]:
+    root, trials = _search(path)
+    others = [item for series in trials.values() for item in series if chosen not in (item, *item.parents)]
+    if unnumbered := [item for item in others if rank(item) is None]:
+        yield (
+            f"The names of {listing(_name(item, root) for item in unnumbered)} don't tell whether they are later, "
+            "so they were passed over. To convert one, give its path."
+        )
+    later = [item for item in others if (rank(item) or 0) > (rank(chosen) or 0)]
+    yield from _unfinished_notes(root, later)
+
+
+def _unfinished_notes(root: Path, checkpoints: list[Path]) -> Iterator[str]:
+    if cause := next(filter(None, map(unfinished_because, checkpoints)), None):
+        names = listing(_name(item, root) for item in checkpoints)
+        yield f"Passed over as unfinished or damaged: {names}. {cause}"
 
 
 def _unscored_notes(found: list[CheckpointInfo]) -> Iterator[str]:

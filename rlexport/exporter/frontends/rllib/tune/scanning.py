@@ -30,7 +30,7 @@ MAX_FOLDERS = 100_000
 
 
 Stamp = tuple[tuple[str, int, int], ...]
-_NEVER_RUNS = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
+_NEVER_RUNS = ("__pycache__", "node_modules", "site-packages")
 
 
 def folders_below(root: Path) -> Iterator[tuple[Path, bool]]:

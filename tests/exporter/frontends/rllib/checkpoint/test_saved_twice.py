@@ -86,10 +86,10 @@ def test_a_filter_left_in_a_pipeline_that_lists_no_connectors(converted, tmp_pat
     case, place = Case("2.35.0-ppo-torch-module-team-1"), "env_runner/env_to_module_connector/MeanStdFilter"
     folder = saved_in_turn(tmp_path / "run", case.checkpoint)
     assert convert(folder, tmp_path / "model")[0].id == converted(case.name).id
-    (stale,) = Case("2.35.0-dqn-torch-module-mlp-22").checkpoint.glob(place)  # It clips at another value.
-    artifact, warned = convert(saved_in_turn(folder / place, stale).parents[2], tmp_path / "model")
+    unfiltered = Case("2.35.0-ppo-torch-module-mlp-1")
+    artifact, warned = convert(saved_in_turn(folder, unfiltered.checkpoint), tmp_path / "model")
     assert place in warned
-    assert "filter.mean" not in rlexport.load(artifact, policy="left").weights
+    unfiltered.assert_matches(rlexport.load(artifact))
 
 
 @pytest.fixture
