@@ -13,14 +13,14 @@ import json, sys
 from rlexport.isolation.guest.errors import Refusal
 from rlexport.isolation.guest.project import Code, open_code, require_imports
 from rlexport.isolation.guest.tracing.classes import open_fitting
-from rlexport.isolation.guest.tracing.configs import NAME, revive
+from rlexport.isolation.guest.configs import NAME, revive
 
 question, sources, notes = sys.argv[1], sys.argv[2:], []
 del sys.argv[1:]
 try:
     code = Code(sources) if "require_imports" in question else open_code(sources)
     model = lambda recorded=None: code.find_class("ModelV2", recorded)
-    answer, notes = eval(question), code.assumptions
+    answer, notes = eval(question), [" ".join(pair) for pair in code.assumptions]
 except (Refusal, ModuleNotFoundError) as error:
     answer = f"{getattr(error, 'code', 'missing')}: {error}"
 print(json.dumps([answer, notes]))
@@ -133,6 +133,34 @@ def test_the_weights_choose_and_each_folder_keeps_its_neighbours(ask):
         == "second"
     )
     assert "could not be tried" in ask.assumptions[-1]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "value", "is_assumed"), [("net.Net", 2, False), ("v1.net.Net", 1, False), ("mine", 2, True)]
+)
+def test_a_neighbour_and_its_namesake_above(ask, recorded, value, is_assumed):
+    files = {"sizes.py": "WIDTH = 1", "v1/sizes.py": "WIDTH = 2"}
+    files["v1/net.py"] = "from sizes import WIDTH\n" + net("WIDTH")
+    assert ask(files, question=f"model({recorded!r})().value()") == value
+    assert [text.endswith("--code v1/net.py") for text in ask.assumptions] == [True] * is_assumed
+
+
+@pytest.mark.parametrize(
+    ("statement", "named"),
+    [
+        ("WIDTH = vars(argparse.ArgumentParser().parse_args()).get('width', 3)", "the command line"),
+        ("WIDTH = int(os.environ.get('NET_WIDTH', 3))", "'NET_WIDTH'"),
+        ("WIDTH = 5 if os.path.exists('wide.yaml') else 3", "'wide.yaml'"),
+        ("unused = argparse.ArgumentParser().parse_args()\nWIDTH = 3", None),
+        ("WIDTH = 3 if os.getenv('PATH') else 4", None),
+    ],
+)
+def test_what_a_class_takes_from_outside_is_an_assumption(ask, statement, named):
+    files = {"sizes.py": f"import argparse, os\n{statement}", "net.py": "import sizes\n" + net("sizes.WIDTH")}
+    assert ask(files) == 3
+    assert [named in text and "code_defaults=true" in text for text in ask.assumptions] == [True] * bool(
+        named
+    )
 
 
 def test_a_huge_folder_is_refused(ask):

@@ -100,7 +100,7 @@ def _traced(model: Any, options: ConvertOptions) -> ArtifactIR:
     scores, value = cast(outputs["dist_inputs",]), outputs.get(("value",))
     scores.layer = Layer("model", "traced", scores.shape)
     policy = PolicyIR(observations, actions, scores, value and scalar(cast(value)), GREEDY)
-    policy.assumptions = [Assumption(message, "--python PATH") for message in result.assumptions]
+    policy.assumptions = [Assumption(*pair) for pair in result.assumptions]
     return ArtifactIR(_source(model, options.env), {policy_id: policy}, model if is_file else None)
 
 

@@ -168,6 +168,13 @@ def _class(call: Stub) -> Any:
     return call
 
 
+def _enum(call: Stub) -> Any:
+    match call.args:
+        case (_, str(name), _, _, str(module), *_):
+            return _qualify(Stub(name[:200], by_value=True), {"__module__": module})
+    return call
+
+
 def _qualify(target: Stub, attributes: dict[Any, Any]) -> Stub:
     target.state = {**target.attributes, **attributes} if len(target.attributes) < 64 else attributes
     module = attributes.get("__module__")
@@ -201,6 +208,7 @@ def _fill_function(call: Stub) -> Any:
 
 _CLOUDPICKLE: dict[str, Constructor] = {
     "_make_skeleton_class": _class,
+    "_make_skeleton_enum": _enum,
     "_rehydrate_skeleton_class": _fill_class,
     "_class_setstate": _fill_class,
     "_make_function": _function,

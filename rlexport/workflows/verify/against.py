@@ -27,6 +27,7 @@ from rlexport.workflows.verify.options import VerifyOptions
 # Settings that tell `convert` about the environment or the files. RLlib has no such keys.
 _NOT_RLLIBS = (
     "algorithm",
+    "code_defaults",
     "connectors",
     "dict_order",
     "env_to_module_connector",

@@ -1,19 +1,16 @@
 """A policy whose network is the user's code: what goes into its trace, and what is made of the result."""
 
-import re
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from rlexport.errors import Error, listing, shell_word
+from rlexport.errors import Error, listing
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
-from rlexport.exporter.frontends.rllib.checkpoint.configs import path_text
-from rlexport.exporter.frontends.rllib.checkpoint.spaces import read_space
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Container
 from rlexport.exporter.frontends.rllib.context import Context, Network
 from rlexport.exporter.frontends.rllib.custom_parts import custom_parts
+from rlexport.exporter.frontends.rllib.guest_values import plain_value
 from rlexport.exporter.frontends.rllib.policy_stack.continuous_control import sac_distribution
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import exploration_tensors
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import ModelInput
@@ -25,12 +22,13 @@ from rlexport.exporter.graph.layers import scalar
 from rlexport.exporter.graph.nodes import Node, cast, flatten, reshape
 from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import Feature, Features, members, space_of
-from rlexport.exporter.safe_load.stubs import Stub, class_name, kind_of
+from rlexport.exporter.safe_load.stubs import class_name
 from rlexport.exporter.tracing.tracer import in_worker, trace
 from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
 from rlexport.formats.spec import Layer
+from rlexport.isolation.guest.configs import NAME, OBJECT, SPACE
+from rlexport.isolation.guest.project.code import DEFAULTS_WERE_USED
 from rlexport.isolation.guest.tracing import nests
-from rlexport.isolation.guest.tracing.configs import NAME, OBJECT, SPACE
 from rlexport.isolation.guest.tracing.messages import Member, TraceRequest, TraceResult
 
 _TRACED_FAMILIES = ("actor-critic", "policy-gradient", "dqn", "simple-q", "sac")
@@ -205,10 +203,11 @@ def _previous_action(context: Context, space: Space) -> Any:
     return nest(space, (parts[path] for path, _ in leaves(space)))
 
 
-def note_environment(context: Context, assumptions: list[str], traced_under: str | None) -> None:
+def note_environment(context: Context, assumptions: list[tuple[str, str]], traced_under: str | None) -> None:
     """Note how the environment that ran the user's code differs from the one that trained it."""
-    for message in assumptions:
-        context.notes.assume(message, "--python PATH")
+    for message, settle in assumptions:
+        if settle != DEFAULTS_WERE_USED or context.settings.stated("code_defaults") is not True:
+            context.notes.assume(message, settle)
     trained = str(context.options.settings.get("ray_version") or context.checkpoint.ray_version or "")
     if traced_under and trained and parse_version(traced_under)[:2] != parse_version(trained)[:2]:
         context.notes.assume(
@@ -301,28 +300,3 @@ def custom_classes(config: dict[str, Any]) -> dict[str, str]:
         for key, value in options.items()
         if value
     }
-
-
-def plain_value(value: Any, key: str) -> Any:
-    """Return a stored value as the guest takes it. `key` is where it lies in the config."""
-    if isinstance(value, Mapping):
-        items = ((name, item) for name, item in value.items() if isinstance(name, str | int | float | None))
-        return {name: plain_value(item, f"{key}.{name}") for name, item in items}
-    if isinstance(value, list | tuple):
-        parts = [plain_value(item, key) for item in value]
-        return parts if isinstance(value, list) else tuple(parts)
-    if isinstance(value, str) and re.fullmatch(r"<class '.*'>", value):  # As JSON has it.
-        return {NAME: (class_name(value), key)}
-    if isinstance(value, Stub) and value.origin is None:
-        return {NAME: (value.name, key)}
-    if isinstance(value, Stub) and value.name.startswith(("gym.spaces.", "gymnasium.spaces.")):
-        try:
-            return {SPACE: msgspec.to_builtins(read_space(value))}
-        except Error:
-            return {OBJECT: (kind_of(value), key)}
-    if isinstance(value, str | bytes | int | float | np.number | np.bool_ | None):
-        return value
-    is_numbers = isinstance(value, np.ndarray) and not value.dtype.hasobject
-    if folder := path_text(value):  # The code may unpickle what is there, so the user must name it.
-        return {OBJECT: (kind_of(value), key, shell_word(folder))}
-    return value if is_numbers else {OBJECT: (kind_of(value), key)}

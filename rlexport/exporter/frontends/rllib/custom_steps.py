@@ -9,7 +9,8 @@ import msgspec
 from rlexport.errors import Error, brief, shell_word
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import BY_AGENT, Context
-from rlexport.exporter.frontends.rllib.custom_model import model_config, note_environment, plain_value
+from rlexport.exporter.frontends.rllib.custom_model import model_config, note_environment
+from rlexport.exporter.frontends.rllib.guest_values import plain_value
 from rlexport.exporter.graph.distributions import raw_action
 from rlexport.exporter.graph.nodes import Node, cast, reshape, take
 from rlexport.exporter.graph.recurrent import earlier, previous_reward, window

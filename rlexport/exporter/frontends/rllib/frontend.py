@@ -63,7 +63,7 @@ def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, An
         config = overridden(
             config, reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value)
         )
-    from rlexport.exporter.frontends.rllib.custom_model import plain_value
+    from rlexport.exporter.frontends.rllib.guest_values import plain_value
     from rlexport.isolation.guest.envs.making import CHECKPOINT
 
     return {**plain_value(config, "env_config"), CHECKPOINT: str(checkpoint.path.absolute())}

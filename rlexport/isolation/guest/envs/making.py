@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+from ..configs import ModuleCode, revive
 from ..errors import Refusal
 from ..importing import import_source
 
@@ -36,6 +37,8 @@ def make_env(source: Any, config: dict[str, Any], copy: int, *, config_is_option
         return source
     if isinstance(source, str):
         source = _resolve(source)
+    if CHECKPOINT in config:
+        config = revive(config, ModuleCode(getattr(source, "__module__", None)))
     context = EnvContext(config)
     context.vector_index, context.checkpoint = copy, context.pop(CHECKPOINT, None)
     env = _from_id(source, context) if isinstance(source, str) else _call(source, context, config_is_optional)
@@ -66,7 +69,7 @@ def _resolve(text: str) -> Any:
     where, _, name = text.strip().rpartition(":")
     if not where:
         return registered_creator(name)
-    module = _import(where)
+    module = import_environment(where)
     with suppress(AttributeError):
         found = reduce(getattr, name.split("."), module)
         if callable(found):
@@ -74,7 +77,7 @@ def _resolve(text: str) -> Any:
     return registered_creator(name)
 
 
-def _import(where: str) -> Any:
+def import_environment(where: str) -> Any:
     is_file = where.endswith(".py")
     if not is_file and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

@@ -14,11 +14,11 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ..configs import revive
 from ..errors import Refusal
 from ..project import open_code
 from ..spaces import from_gym, to_gym
 from ..tracing import nests
-from ..tracing.configs import revive
 from .episodes import MAX_LOOKBACK, Episode, TeamEpisode, is_users_call, rllib
 from .graph import Escape, escape
 from .program import Program, RecordedCall
@@ -33,7 +33,7 @@ _MODULE_OUTPUTS = ("action_dist_inputs", "action_logp", "vf_preds", "state_out",
 
 @dataclass
 class ConnectorRequest:
-    """Spaces are in the spec's JSON form, and values as `tracing/configs.py` has them."""
+    """Spaces are in the spec's JSON form, and values as `configs.py` has them."""
 
     code: list[str]
     name: str
@@ -57,7 +57,7 @@ class TracedConnector:
     """The program's input `given` is the observation or the action, and its output is `result`."""
 
     space: dict[str, Any]  # That the code declares for its result.
-    assumptions: list[str] = field(default_factory=list)
+    assumptions: list[tuple[str, str]] = field(default_factory=list)
     unrecorded: list[str] = field(
         default_factory=list
     )  # The constructor's arguments that got their defaults.

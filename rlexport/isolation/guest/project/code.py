@@ -10,15 +10,18 @@ import shlex
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 from ..errors import Refusal
 from .index import Index, Symbol
 from .layout import Layout, Source, home_of
 from .loader import Loader, locate, run_of
 from .old_names import import_moved
+from .outside import outside_inputs
 from .partial import Unavailable
 from .ray_guard import RayGuard, registered_class
+
+DEFAULTS_WERE_USED = "--set code_defaults=true"
 
 
 def open_code(sources: list[str], *, needs_tensorflow: bool = True) -> Code:
@@ -55,6 +58,7 @@ class Code:
         self.named: list[Any] = []  # What each `:Name` is.
         self.chosen: dict[tuple[str, str], type] = {}  # By base and recorded name.
         self.doubts: list[str] = []  # Assumptions of the caller's, about its choice.
+        self._used: dict[tuple[str, str], type] = {}
         self._loader = Loader(self.layout)
         self._registered: dict[tuple[str, str], Any] = {}
         sys.path[:0] = map(str, self.layout.roots)
@@ -73,8 +77,8 @@ class Code:
         self.named = [self._named(source, source.name) for source in self.sources if source.name]
 
     @property
-    def assumptions(self) -> list[str]:
-        """What was skipped or mapped so far. No path of this machine is in it."""
+    def assumptions(self) -> list[tuple[str, str]]:
+        """What was skipped, mapped or guessed so far, with the option for each. No path of this machine is in it."""
         notes = []
         if self._loader.failures:
             reasons = dict.fromkeys(f"{item.place}: {item.reason}" for item in self._loader.failures)
@@ -91,7 +95,25 @@ class Code:
                 f"The code uses names that this environment lacks. It got {pairs}, which are assumed to compute "
                 "the same."
             )
-        return notes + self.doubts
+        return [(note, "--python PATH") for note in notes + self.doubts] + list(self._guesses())
+
+    def _guesses(self) -> Iterator[tuple[str, str]]:
+        shown = self.layout.shown
+        for importer, (taken, other) in self._loader.twins.items():
+            yield (
+                f"{shown(importer)} may import {shown(taken)} or {shown(other)}. The first is assumed, as when "
+                "training ran in that folder.",
+                "--code " + shlex.quote(shown(importer)),
+            )
+        runs = ((run_of(sys.modules.get(item.__module__, sys)), item) for item in self._used.values())
+        symbols = [Symbol(run.path, item.__name__) for run, item in runs if run]
+        inputs = outside_inputs(self.index, symbols)
+        if inputs:
+            yield (
+                f"The code reads {' and '.join(inputs)}, so it got its defaults. If training had other values, "
+                "make those the defaults.",
+                DEFAULTS_WERE_USED,
+            )
 
     def find_class(
         self, base: str, recorded: str | None, *, is_only: bool | None = None, by_name: bool = True
@@ -105,6 +127,12 @@ class Code:
                 candidate shows that a class is this one. By default, a dotted name must be matched.
             by_name: Whether `:Name` may be meant for it at all.
         """
+        key = base, recorded or ""
+        self._loader.recorded_modules.add(key[1].rpartition(".")[0])
+        self._used[key] = self._find_class(base, recorded, is_only, by_name)
+        return self._used[key]
+
+    def _find_class(self, base: str, recorded: str | None, is_only: bool | None, by_name: bool) -> type:
         key = base, recorded or ""
         if key in self.chosen:
             return self.chosen[key]

@@ -28,6 +28,10 @@ class Loader:
         self.failures: list[Unavailable] = []
         self.uses: list[Unavailable] = []  # Failed names that running code has asked for.
         self.renamed: dict[str, str] = {}
+        self.recorded_modules: set[str] = set()  # Of the checkpoint's classes.
+        self.twins: dict[
+            Path, tuple[Path, Path]
+        ] = {}  # By importer: the file that it got, and the other one.
         self.depth = 0  # How many top-level statements are running.
         self._is_lenient = False
         self._withheld = 0  # How often an import in a `try` was left to fail.
@@ -172,7 +176,27 @@ class Loader:
             sys.path.append(str(folder))
         elif folder and found and home_of(found) not in importer.parents and not found.is_dir():
             return self._private_package(folder) if module_in(folder, [top]) != found else None
+        elif found and self._prefers_neighbour(importer, module_in(importer.parent, [top]), found):
+            return self._private_package(importer.parent)
         return None
+
+    def _prefers_neighbour(self, importer: Path, neighbour: Path | None, found: Path) -> bool:
+        """Return whether a file outside any package means its neighbour, and not a namesake in a folder above.
+
+        That depends on the folder that training ran in, which the name of a recorded class may tell.
+        """
+        if (
+            not neighbour
+            or neighbour in (found, importer)
+            or neighbour.is_dir()
+            or home_of(importer) != importer.parent
+        ):
+            return False
+        if any(importer.parent.name in module.split(".")[:-1] for module in self.recorded_modules):
+            return False
+        if importer.stem not in self.recorded_modules:
+            self.twins[importer] = neighbour, found
+        return True
 
     def _private_package(self, folder: Path) -> str:
         if folder not in self._private_packages:

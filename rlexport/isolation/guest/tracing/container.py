@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..configs import revive
 from ..errors import Refusal
 from ..project import Code
 from . import nests
-from .configs import revive
 from .messages import TraceRequest
 from .module_specs import module_spec
 from .traceable import as_array

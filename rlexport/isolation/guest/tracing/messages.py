@@ -81,4 +81,4 @@ class TraceResult:
     depends_on_mode: bool  # Whether it answers otherwise in training mode.
     distribution: str | None  # For an RLModule, the built-in one by which it acts and explores.
     ray_version: str | None = None  # Where RLlib built the model.
-    assumptions: list[str] = field(default_factory=list)  # What was skipped or mapped to import the code.
+    assumptions: list[tuple[str, str]] = field(default_factory=list)  # As `Code.assumptions`.

@@ -8,11 +8,11 @@ import inspect
 from types import SimpleNamespace
 from typing import Any, Callable, Dict, Tuple
 
+from ..configs import merged, revive
 from ..errors import Refusal
 from ..project import Code
 from ..spaces import to_gym
 from . import nests
-from .configs import merged, revive
 from .messages import TraceRequest
 from .traceable import TraceableModel
 

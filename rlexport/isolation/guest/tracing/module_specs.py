@@ -7,10 +7,10 @@ import inspect
 import re
 from typing import Any
 
+from ..configs import revive
 from ..errors import Refusal
 from ..project import Code, descends_from
 from ..spaces import to_gym
-from .configs import revive
 from .messages import Member
 
 # The only names that are imported on a checkpoint's word.

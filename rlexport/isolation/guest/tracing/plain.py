@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from ..configs import revive
 from ..errors import Refusal
 from ..project import Code, descends_from
 from ..spaces import to_gym
-from .configs import revive
 from .messages import TraceRequest
 from .traceable import TraceableModel
 

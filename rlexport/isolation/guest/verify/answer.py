@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import importlib
 import json
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import ray
 
-from ..envs.making import CHECKPOINT
+from ..envs.making import CHECKPOINT, import_environment
 from ..project import open_code
 from ..spaces import to_gym
 from .policy_files import tune_metadata
@@ -38,8 +39,12 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
     request["spaces"] = {name: tuple(map(to_gym, pair)) for name, pair in request["spaces"].items()}
     script, loader = Script(request["episodes"]), Loader()
     if request["wrappers"]:
+        module = _import_environment(request["wrappers"])
         script.wrap = lambda env, config: wrapped(
-            env, request["wrappers"], {**config, CHECKPOINT: request["checkpoint"]}, request["after_wrapper"]
+            env,
+            request["wrappers"],
+            {**_with_own_enums(config, module), CHECKPOINT: request["checkpoint"]},
+            request["after_wrapper"],
         )
     loader.stand_in_for_rllibs_pickle()
     restored = restore(Path(request["checkpoint"]), loader)
@@ -51,6 +56,22 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
     with contextlib.suppress(Finished):
         sampler.play(script, request, restored, loader, facts)
     return {**facts, "answers": script.answers, "absent": sorted(loader.absent)}
+
+
+def _import_environment(source: str) -> Any:
+    """Import the environment's module, since the config may name its classes. An id has none."""
+    where = source.strip().rpartition(":")[0]
+    return import_environment(where) if where else None
+
+
+def _with_own_enums(value: Any, module: Any) -> Any:
+    """Replace the enums of a training script, which unpickle as copies, by the module's own."""
+    if type(value) in (list, tuple, set):
+        return type(value)(_with_own_enums(item, module) for item in value)
+    if type(value) is dict:
+        return {_with_own_enums(key, module): _with_own_enums(item, module) for key, item in value.items()}
+    is_copy = isinstance(value, enum.Enum) and type(value).__module__ == "__main__"
+    return getattr(module, type(value).__name__, type(value))(value.value) if is_copy else value
 
 
 def _written_by(checkpoint: Path, loader: Loader) -> Any:

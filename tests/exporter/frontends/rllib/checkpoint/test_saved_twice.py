@@ -86,8 +86,9 @@ def test_a_filter_left_in_a_pipeline_that_lists_no_connectors(converted, tmp_pat
     case, place = Case("2.35.0-ppo-torch-module-team-1"), "env_runner/env_to_module_connector/MeanStdFilter"
     folder = saved_in_turn(tmp_path / "run", case.checkpoint)
     assert convert(folder, tmp_path / "model")[0].id == converted(case.name).id
-    unfiltered = Case("2.35.0-ppo-torch-module-mlp-1")
-    artifact, warned = convert(saved_in_turn(folder, unfiltered.checkpoint), tmp_path / "model")
+    filtered, unfiltered = Case("2.35.0-ppo-torch-module-clamped-1"), Case("2.35.0-ppo-torch-module-mlp-1")
+    folder = saved_in_turn(tmp_path / "twice", filtered.checkpoint, unfiltered.checkpoint)
+    artifact, warned = convert(folder, tmp_path / "model")
     assert place in warned
     unfiltered.assert_matches(rlexport.load(artifact))
 
