@@ -165,12 +165,13 @@ def _request(
         column,
         msgspec.to_builtins(observed),
         msgspec.to_builtins(acted),
-        plain_value({**connector.arguments, **given}, prefix[:-1]),
+        plain_value(connector.arguments, prefix[:-1]),
         plain_value(connector.positional, prefix[:-1]),
         plain_value(connector.state, f"{prefix}state"),
         agents=agents,
         team_spaces=msgspec.to_builtins(team) if team.get(agent or "") == (observed, acted) else {},
         module=context.policy_id if agents else None,
+        given=plain_value(given, prefix[:-1]),
     )
 
 

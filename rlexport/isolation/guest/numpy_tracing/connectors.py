@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dis
 import inspect
 import sys
 import warnings
@@ -19,6 +18,7 @@ from ..errors import Refusal
 from ..project import open_code
 from ..spaces import from_gym, to_gym
 from ..tracing import nests
+from .building import build
 from .episodes import MAX_LOOKBACK, Episode, TeamEpisode, is_users_call, rllib
 from .graph import Escape, escape
 from .program import Program, RecordedCall
@@ -27,7 +27,6 @@ from .tracer import Tracer, as_result, by_space
 
 _SIDE_BY_SIDE = 3  # Episodes in one live call, so that a connector that mixes them shows.
 _EPISODE_STEPS = 16
-_SPACE_ARGUMENTS = ("input_observation_space", "input_action_space")
 _MODULE_OUTPUTS = ("action_dist_inputs", "action_logp", "vf_preds", "state_out", "embeddings")
 
 
@@ -50,6 +49,7 @@ class ConnectorRequest:
     is_in_batch: bool = False  # Whether an earlier connector has copied the observation to the batch.
     is_scaled: bool = False  # Whether a later connector makes `actions_for_env` of `actions`.
     only_space: bool = False
+    given: dict[str, Any] = field(default_factory=dict)  # The arguments of --set.
 
 
 @dataclass
@@ -71,10 +71,10 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
     """`draw` gives a list of samples for each of some spaces."""
     code = open_code(request.code, needs_tensorflow=False)
     kind = code.find_class("ConnectorV2" if request.column else "Preprocessor", request.name)
-    arguments, positional, state = revive([request.arguments, request.positional, request.state], code)
+    values = revive([request.arguments, request.positional, request.state, request.given], code)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        step = (_Connector if request.column else _Preprocessor)(request, kind, arguments, positional, state)
+        step = (_Connector if request.column else _Preprocessor)(request, kind, *values)
         result = TracedConnector(
             from_gym(step.space), unrecorded=step.unrecorded, shows_agent=step.shows_agent
         )
@@ -120,12 +120,18 @@ class _Preprocessor:
 
 class _Connector:
     def __init__(
-        self, request: ConnectorRequest, kind: Any, arguments: dict[str, Any], positional: Any, state: Any
+        self,
+        request: ConnectorRequest,
+        kind: Any,
+        arguments: dict[str, Any],
+        positional: Any,
+        state: Any,
+        given: dict[str, Any],
     ) -> None:
         self._request, self._agent = request, next(iter(request.agents), None)
         self._observed, self._acted = to_gym(request.observation_space), to_gym(request.action_space)
-        self.unrecorded = _unrecorded(kind, arguments, positional)
-        self._live = live = kind(*positional, **arguments)
+        live, self.unrecorded = build(kind, positional, arguments, given)
+        self._live = live
         _fit_to_this_ray(live)
         live.input_action_space = self._for_all(request.action_space, 1)
         live.input_observation_space = self._for_all(request.observation_space, 0)
@@ -300,31 +306,6 @@ def _fit_to_this_ray(connector: Any) -> None:
             setattr(
                 connector, f"recompute_output_{kind}_space", lambda *_, name=old: getattr(connector, name)()
             )
-
-
-def _unrecorded(kind: Any, arguments: dict[str, Any], positional: Any) -> list[str]:
-    """Return the constructor's arguments that the checkpoint lacks. One that has no default is refused."""
-    parameters = list(inspect.signature(kind.__init__).parameters.values())[1 + len(positional) :]
-    names = []
-    for item in parameters:
-        if item.kind is item.VAR_KEYWORD:
-            names += [f"**{item.name}"] if _reads_keywords(kind.__init__, item.name) else []
-        elif item.kind is not item.VAR_POSITIONAL and item.name not in (*arguments, *_SPACE_ARGUMENTS):
-            if item.default is item.empty:
-                raise Refusal(
-                    "needs-settings",
-                    f"{kind.__name__} takes {item.name}, which the checkpoint does not record. "
-                    f"Give it with --set connectors.{kind.__name__}.{item.name}=VALUE.",
-                )
-            names.append(item.name)
-    return names
-
-
-def _reads_keywords(constructor: Any, name: str) -> bool:
-    """Return whether a constructor does more with its `**kwargs` than hand them on. RLlib records none of them."""
-    operands = [item.argval for item in dis.get_instructions(constructor) if "_FAST" in item.opname]
-    uses = sum(name == item or (isinstance(item, tuple) and name in item) for item in operands)
-    return uses > 1 and not constructor.__module__.startswith("ray.rllib.connectors.")
 
 
 class _Batch(dict):  # type: ignore[type-arg]

@@ -49,7 +49,7 @@ def passes_on(wrapper: Any, position: int) -> bool:
     for kind in type(wrapper).__mro__:
         names = vars(kind).keys() & ({"step", "reset"} if position == OBSERVATION else {"step"})
         for name in () if is_gyms(kind) and kind.__name__ in harmless else names:
-            tree = _source(vars(kind)[name])
+            tree = source_of(vars(kind)[name])
             handed = _handed_on(tree, name, position) if tree and not tree.decorator_list else None
             if handed is None or (
                 position == OBSERVATION and _Writes(wrapper).may_write(vars(kind)[name], handed)
@@ -58,7 +58,7 @@ def passes_on(wrapper: Any, position: int) -> bool:
     return True
 
 
-def _source(function: Any) -> Any:
+def source_of(function: Any) -> Any:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, TypeError, SyntaxError):
@@ -112,7 +112,7 @@ class _Writes:
         if (function, frozenset(given)) in self._visited:
             return False
         self._visited.add((function, frozenset(given)))
-        tree, shared = _source(function), set(given)
+        tree, shared = source_of(function), set(given)
         if tree is None:
             return True
         nodes: list[Any] = list(ast.walk(tree))
