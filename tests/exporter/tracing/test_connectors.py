@@ -33,7 +33,7 @@ def refusal(case, tmp_path, **options):
     return caught.value
 
 
-@pytest.mark.parametrize("name", ["history", "stacked", "sides"])
+@pytest.mark.parametrize("name", ["history", "stacked", "sides", "saving"])
 def test_they_are_traced_with_their_arguments_and_state(name, trained, tmp_path):
     case = trained(name)
     error = refusal(case, tmp_path, code=None)
@@ -41,6 +41,26 @@ def test_they_are_traced_with_their_arguments_and_state(name, trained, tmp_path)
     artifact = case.convert(tmp_path / "out", strict=name != "sides")
     for policy_id in case.facts["spaces"]:
         case.assert_matches(rlexport.load(artifact, policy=policy_id), policy_id)
+
+
+def test_an_argument_that_was_recorded_after_a_change_must_be_given(trained, tmp_path):
+    case = trained("turned")
+    assert "--set connectors.Turned.angle=VALUE" in refusal(case, tmp_path).message
+    artifact = case.convert(tmp_path / "out", strict=True, settings={"connectors.Turned.angle": 120})
+    case.assert_matches(rlexport.load(artifact))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("projected", "draws random values when it is made"),
+        ("learning", "learns values in training that were never saved"),
+        ("twice", "all but the last are lost.*\nTo apply the last Saving and the steps before it"),
+        ("applies", "--set connectors.Applies.function=VALUE"),
+    ],
+)
+def test_values_that_the_checkpoint_lacks_are_refused(name, message, trained, tmp_path):
+    assert re.search(message, refusal(trained(name), tmp_path).message)
 
 
 def test_verify_runs_them_live(trained, tmp_path):

@@ -36,10 +36,10 @@ class History:
     """
 
     action_space: Space
-    _pending: list[tuple[str, nests.Path, Node]] = field(default_factory=list)
+    _pending: list[tuple[str, nests.Path, Node]] = field(default_factory=list)  # Each with its refusal.
 
-    def inputs(self, program: Program, name: str) -> dict[nests.Path, Node]:
-        """Return a node for each of the program's inputs that looks back."""
+    def inputs(self, program: Program, name: str, refusal: str) -> dict[nests.Path, Node]:
+        """Return a node for each of the program's inputs that looks back. `finish` may raise `refusal`."""
         wanted = [item for item in program.operations if item.kind == "input"]
         wanted = [item for item in wanted if item.value[0] in ("observations", "actions", "rewards")]
         found, queues = {}, dict[nests.Path, Node]()
@@ -48,35 +48,37 @@ class History:
             count = max(other.value[1] for other in wanted if other.value[0] == column)
             key = (column, *path)
             if key not in queues:
-                queues[key] = self._queue(name, key, item, count)
+                queues[key] = self._queue(name, key, item, count, refusal)
             found[item.value] = reshape(take(queues[key], 0, count - ago, count - ago + 1), *item.shape)
         return found
 
-    def _queue(self, name: str, key: nests.Path, wanted: Operation, count: int) -> Node:
+    def _queue(self, name: str, key: nests.Path, wanted: Operation, count: int, refusal: str) -> Node:
         state, path = tensor_name(name, key), key[1:]
         if key[0] == "rewards":
             return window(previous_reward(), state, count)
         if key[0] == "actions":
             return earlier(raw_action(path, dict(leaves(self.action_space))[path]), state, count)
-        self._pending.append((short_name(name), path, Node("Identity", (), wanted.shape, wanted.dtype)))
+        self._pending.append((refusal, path, Node("Identity", (), wanted.shape, wanted.dtype)))
         return earlier(self._pending[-1][2], state, count)
 
     def finish(self, kept: Features) -> None:
         """Say what the episode keeps of this step's observation."""
         features = nests.flatten(kept)
-        for name, path, node in self._pending:
+        for refusal, path, node in self._pending:
             last = features[path].node if path in features else None
             if not last or last.shape != node.shape or (node.dtype == "int64" and "float" in last.dtype):
-                raise Error(
-                    "unsupported",
-                    f"The connector {name} reads earlier observations, which the connectors after it have "
-                    f"reshaped.\n{_way_out(name)}",
-                )
+                raise Error("unsupported", refusal)
             node.inputs = (cast(last, node.dtype),)
 
 
-def _way_out(name: str) -> str:
-    return f"To apply it and the steps before it yourself, and keep those after it, add --after {shell_word(name)}"
+def _way_out(context: Context, name: str) -> str:
+    is_repeated = _count(context.stored.observation_connectors, name) > 1
+    last = f"the last {name}" if is_repeated else "it"
+    return f"To apply {last} and the steps before it yourself, and keep those after it, add --after {shell_word(name)}"
+
+
+def _count(connectors: list[Connector] | None, name: str) -> int:
+    return sum(short_name(item.name) == name for item in connectors or [])
 
 
 def observation_connector(
@@ -90,9 +92,15 @@ def observation_connector(
 ) -> tuple[Features, bool]:
     """Return the connector's result, and whether that lies in the batch instead of the episode."""
     name = short_name(connector.name)
+    if connector.state and _count(context.stored.observation_connectors, name) > 1:
+        raise Error(
+            "unsupported",
+            f"The pipeline has several of {name}. RLlib saves their states into one folder, so all but the last "
+            f"are lost. Give each a class of its own, and train again.\n{_way_out(context, name)}",
+        )
     request = _request(context, connector, "obs", space_of(features), history.action_space, agent)
     traced = _trace(
-        context, replace(request, is_in_batch=is_in_batch), f"The connector {name}", _way_out(name)
+        context, replace(request, is_in_batch=is_in_batch), f"The connector {name}", _way_out(context, name)
     )
     return _lowered(context, traced, name, features, history), traced.edits_batch
 
@@ -139,7 +147,7 @@ def preprocessor(context: Context, name: str, features: Features) -> Feature:
     config = model_config(context)["model"]
     space = msgspec.to_builtins(space_of(features))
     request = ConnectorRequest(list(context.options.code or ()), name, "", space, space, config)
-    traced = _trace(context, request, f"The preprocessor {name}", _way_out(name))
+    traced = _trace(context, request, f"The preprocessor {name}", _way_out(context, name))
     return members(_lowered(context, traced, name, features, History(space_of(features))))[0]
 
 
@@ -220,7 +228,13 @@ def _lowered(
 ) -> Features:
     assert traced.program
     prefix = _claim(context, name)
-    lowering = Lowering(traced.program, prefix, _given(features) | history.inputs(traced.program, prefix))
+    refusal = (
+        f"The connector {name} reads earlier observations, which the connectors after it have reshaped.\n"
+        f"{_way_out(context, name)}"
+    )
+    lowering = Lowering(
+        traced.program, prefix, _given(features) | history.inputs(traced.program, prefix, refusal)
+    )
     return lowering.features("result", from_guest(traced.space) if traced.space["type"] else None)
 
 

@@ -76,7 +76,7 @@ def build(
 
 def _made(kind: Any, positional: Any, arguments: dict[str, Any], live: Any = None) -> Any:
     """Call the constructor, of `live` if that is given. A value for its `*args` is spread."""
-    signature, arguments = inspect.signature(kind.__init__), _copied(arguments)
+    signature, arguments = inspect.signature(kind.__init__), copied(arguments)
     rest = [item.name for item in signature.parameters.values() if item.kind is item.VAR_POSITIONAL]
     if rest and rest[0] in arguments:
         values = arguments.pop(rest[0])
@@ -169,12 +169,12 @@ def _unrecorded(kind: Any, parameters: dict[str, inspect.Parameter], arguments: 
     return [_STARS.get(item.kind, "") + item.name for item in missing]
 
 
-def _copied(value: Any) -> Any:
-    """Return new containers and arrays, since a constructor may change those that it is given."""
+def copied(value: Any) -> Any:
+    """Return new containers and arrays, since the user's code may change those that it is given."""
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: copied(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
+        return type(value)(map(copied, value))
     return value.copy() if isinstance(value, np.ndarray) else value
 
 

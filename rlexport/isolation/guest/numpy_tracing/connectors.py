@@ -18,7 +18,7 @@ from ..errors import Refusal
 from ..project import open_code
 from ..spaces import from_gym, to_gym
 from ..tracing import nests
-from .building import build
+from .building import build, copied
 from .episodes import MAX_LOOKBACK, Episode, TeamEpisode, is_users_call, rllib
 from .graph import Escape, escape
 from .program import Program, RecordedCall
@@ -74,7 +74,8 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
     values = revive([request.arguments, request.positional, request.state, request.given], code)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        step = (_Connector if request.column else _Preprocessor)(request, kind, *values)
+        make = partial(_Connector if request.column else _Preprocessor, request, kind, *values)
+        step = make()
         result = TracedConnector(
             from_gym(step.space), unrecorded=step.unrecorded, shows_agent=step.shows_agent
         )
@@ -84,15 +85,48 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
             except Escape as error:
                 raise Refusal("unsupported", f"{error}.") from None
             spaces = [from_gym(to_gym(space)) for space in (request.observation_space, request.action_space)]
-            result.program.episodes = step.record(*draw(spaces))
+            samples = draw(spaces)
+            result.program.episodes = step.record(*samples)
+            _require_saved(make(), samples, result.program.episodes, step)
     code.raise_caught_failure()
     result.assumptions, result.ray_version = code.assumptions, sys.modules["ray"].__version__
     return result
 
 
+def _require_saved(twin: Any, samples: Any, episodes: list[list[RecordedCall]], first: Any) -> None:
+    """Refuse code whose answers hang on values that the checkpoint lacks: random ones, or ones that it learns."""
+
+    def answers(recorded: list[list[RecordedCall]]) -> list[bytes]:
+        return [
+            np.asarray(leaf).tobytes()
+            for calls in recorded
+            for call in calls
+            for leaf in call.outputs.values()
+        ]
+
+    is_connector = isinstance(twin, _Connector)
+    advice = "Save them with `get_state` and `set_state`, and train again." if is_connector else "Seed them."
+    if is_connector:
+        twin.kept = first.kept
+    if answers(twin.record(*samples)) != answers(episodes):
+        raise Refusal(
+            "no-weights",
+            f"Two copies of {twin.name} give different answers, so it draws random values when it is made, and "
+            f"those of training were never saved. {advice}",
+        )
+    if is_connector:
+        twin.explore(*samples)
+        if answers(twin.record(*samples)) != answers(episodes):
+            raise Refusal(
+                "no-weights",
+                f"{twin.name} answers differently after it has explored, so it learns values in training that "
+                f"were never saved. {advice}",
+            )
+
+
 class _Preprocessor:
     def __init__(self, request: ConnectorRequest, kind: Any, config: dict[str, Any], *_: Any) -> None:
-        self._request, self.shows_agent = request, False
+        self._request, self.name, self.shows_agent = request, kind.__name__, False
         self.unrecorded: list[str] = []
         self._live = kind(to_gym(request.observation_space), {**rllib("models:MODEL_DEFAULTS"), **config})
         self._live.check_shape = lambda _: None  # It counts its calls.
@@ -131,20 +165,28 @@ class _Connector:
         self._request, self._agent = request, next(iter(request.agents), None)
         self._observed, self._acted = to_gym(request.observation_space), to_gym(request.action_space)
         live, self.unrecorded = build(kind, positional, arguments, given)
-        self._live = live
+        self._live, self._state, self.name, self._explores = live, state, kind.__name__, False
         _fit_to_this_ray(live)
         live.input_action_space = self._for_all(request.action_space, 1)
         live.input_observation_space = self._for_all(request.observation_space, 0)
-        if state:
-            live.set_state(state)
+        self._restore()
         if self._own(live.action_space, self._acted) != self._acted:
             raise Refusal("unsupported", "It changes the action space.")
         is_observing = request.column == "obs"
         self.space = self._own(live.observation_space, self._observed) if is_observing else self._acted
         self.shows_agent = is_observing and self._tells_agents_apart()
-        self._kept = (
-            self.space if is_observing else self._observed
-        )  # What the episode holds of earlier steps.
+        self.kept = self.space if is_observing else self._observed  # What the episode holds of earlier steps.
+
+    def _restore(self) -> None:
+        if self._state:
+            self._live.set_state(copied(self._state))
+
+    def explore(self, observations: list[Any], actions: list[Any]) -> None:
+        """Run it as training does, and then put back what the checkpoint saved."""
+        self._explores = True
+        self.record(observations, actions)
+        self._explores = False
+        self._restore()
 
     def _for_all(self, space: dict[str, Any], side: int) -> Any:
         known = self._request.team_spaces
@@ -170,18 +212,18 @@ class _Connector:
         """Trace it as one that writes its result to the episode, or else as one that writes to the batch."""
         try:
             program = self._trace(result)
-            if not result.edits_batch or self._kept == self._observed:
+            if not result.edits_batch or self.kept == self._observed:
                 return program
         except Escape as first:
-            if self._kept == self._observed:
+            if self.kept == self._observed:
                 raise
-            self._kept = self._observed
+            self.kept = self._observed
             with suppress(Escape):
                 program = self._trace(result)
                 if result.edits_batch:
                     return program
             raise first
-        self._kept = self._observed
+        self.kept = self._observed
         return self._trace(result)
 
     def _trace(self, result: TracedConnector) -> Program:
@@ -190,7 +232,7 @@ class _Connector:
 
         def call(given: Any) -> Any:
             in_episode = given if is_observing and not request.is_in_batch else None
-            spaces = {"observations": self._kept, "actions": self._acted}
+            spaces = {"observations": self.kept, "actions": self._acted}
             episode = Episode(tracer, in_episode, spaces, self._agent, request.module)
             key = ("episode", self._agent, request.module) if request.agents else ("episode",)
             batch = _Batch({} if in_episode is not None else {request.column: {key: [given]}})
@@ -219,7 +261,7 @@ class _Connector:
         return self._live(
             rl_module=module,
             episodes=episodes,
-            explore=False,
+            explore=self._explores,
             shared_data=shared,
             metrics=_Metrics(),
             **{column: batch},
@@ -287,7 +329,7 @@ class _Connector:
 
     def _history(self, episode: Any) -> dict[str, Any]:
         agos = range(1, min(len(episode), MAX_LOOKBACK) + 1)
-        observed = partial(by_space, np.array, space=self._kept)
+        observed = partial(by_space, np.array, space=self.kept)
         return {
             "observations": {ago: observed(episode.get_observations(-ago - 1)) for ago in agos},
             "actions": {ago: episode.get_actions(-ago) for ago in agos},

@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ..errors import Refusal
 from ..tracing import nests
 from ..tracing.nests import Flat, Path
 from .arrays import ARRAY, PYTHON, SCALAR, Traced, as_traced, from_operation, held_as, is_traced, like, where
@@ -145,6 +146,8 @@ class _Paths:
         arguments = nests.apply(lambda leaf: leaf.copy() if is_traced(leaf) else leaf, self._arguments)
         try:
             result = self._rebinding.run(partial(self._function, *arguments))
+        except Refusal as error:
+            raise graph.escaped or Escape(f"{_origin(error)[0]} lacks a value. {error}") from None
         except Exception as error:
             where_raised, on_purpose = _origin(error)
             self.raised = f"{where_raised} raises {type(error).__name__}: {str(error)[:200]}"

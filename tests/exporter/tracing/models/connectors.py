@@ -62,6 +62,58 @@ class Shifted(SingleAgentObservationPreprocessor):
         return observation - self.offset
 
 
+class Turned(SingleAgentObservationPreprocessor):
+    """RLlib records its angle in radians."""
+
+    def __init__(self, angle=0.0):
+        angle = float(np.deg2rad(angle))
+        super().__init__()
+        self.gain = np.float32(np.cos(angle))
+
+    def preprocess(self, observation, episode):
+        return observation * self.gain
+
+
+class Projected(SingleAgentObservationPreprocessor):
+    def __init__(self):
+        super().__init__()
+        self.mix = np.random.normal(size=(4, 4)).astype(np.float32)
+
+    def preprocess(self, observation, episode):
+        return observation @ self.mix
+
+
+class Learning(SingleAgentObservationPreprocessor):
+    """Follows the mean while it explores."""
+
+    mean = np.zeros(4, np.float32)
+
+    def __call__(self, *, episodes, explore=None, **options):
+        for episode in episodes if explore else ():
+            self.mean = 0.9 * self.mean + 0.1 * episode.get_observations(-1)
+        return super().__call__(episodes=episodes, explore=explore, **options)
+
+    def preprocess(self, observation, episode):
+        return observation - self.mean
+
+
+class Saving(Learning):
+    def get_state(self, *_, **__):
+        return {"mean": self.mean}
+
+    def set_state(self, state):
+        self.mean = state["mean"]
+
+
+class Applies(SingleAgentObservationPreprocessor):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def preprocess(self, observation, episode):
+        return self.function(observation)
+
+
 class Idle(ConnectorV2):
     def __call__(self, *, batch, **_):
         return batch
