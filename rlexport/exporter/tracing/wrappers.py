@@ -39,10 +39,11 @@ def with_wrappers(
     if traced.after == options.after:
         options = replace(options, after=None)
     elif options.after is not None:
+        end = traced.names.index(traced.after) + 1 if traced.after else None
         raise Error(
             "bad-argument",
             f"With --wrappers, --after must name one of the wrappers, and {brief(options.after)} is none of "
-            f"{listing([*traced.folded, *filter(None, [traced.after])])}.",
+            f"{listing(traced.names[:end])}.",
         )
     spaces = dict(zip(("observation", "action"), msgspec.to_builtins(outer), strict=True))
     is_given = options.spaces is not None or options.env is not None

@@ -255,6 +255,51 @@ def test_what_escapes_is_refused_and_the_advice_works(change, message, converted
     assert folding["default_policy"]["folding"]["wrappers"] == ["AsTrained"]
 
 
+def test_a_constant_of_the_simulator_can_be_copied(converted, tmp_path):
+    error = refusal(
+        lambda: fitted(Escaping(Plant(), lambda self, obs: obs - self.shared), converted), tmp_path
+    )
+    assert "copy it in the wrapper's `__init__`" in error.message
+
+    def make():
+        env = Escaping(Plant(), lambda self, obs: obs - self.shared)
+        env.shared = env.shared.copy()
+        return fitted(env, converted)
+
+    check(make, converted, tmp_path)
+
+
+def test_after_tells_wrappers_of_one_class_apart(converted, tmp_path):
+    def make():
+        env = Escaping(Plant(), lambda self, obs: obs - self.shared)
+        return fitted(Escaping(env, lambda _, obs: -obs), converted)
+
+    assert refusal(make, tmp_path).message.endswith("--after Escaping:1")
+    assert "one of Escaping:1, Escaping:2" in refusal(make, tmp_path, after="Escaping").message
+    artifact = Case(CARTPOLE).convert(tmp_path / "out", wrappers=make, after="Escaping:1")
+    plain = rlexport.load(converted(CARTPOLE))
+    assert_acts_alike(plain, rlexport.load(artifact), make, lambda env: env.env.env)
+
+
+TWICE_FILE = """
+import gymnasium as gym
+
+def make(config):
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::-1], None)
+    return gym.wrappers.TransformObservation(env, lambda obs: -obs, None)
+"""
+
+
+@pytest.mark.slow
+def test_verify_and_eval_cut_at_a_numbered_wrapper(cartpole, tmp_path):
+    (tmp_path / "twice.py").write_text(TWICE_FILE)
+    env, case = f"{tmp_path / 'twice.py'}:make", Case(CARTPOLE)
+    artifact = case.convert(tmp_path / "out", wrappers=env, after="TransformObservation:1")
+    assert rlexport.evaluate(artifact, env).returns == rlexport.evaluate(cartpole, env).returns
+    done = run_cli("verify", artifact.path, "--against", case.checkpoint, "--wrappers", env)
+    assert "Passed: the artifact acts as RLlib does" in done.stdout, done.stderr
+
+
 def test_a_lambda_that_sees_the_simulator(converted, tmp_path):
     def make():
         env = Plant()

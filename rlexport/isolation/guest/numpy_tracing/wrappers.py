@@ -34,6 +34,7 @@ _DESCRIPTIONS = ("observation_space", "action_space", "spec", "metadata", "rende
 _UNTRACED_REWARD = ("untraced",)  # The input that stands for a reward which a wrapper made.
 _FRESH_COUNT = 20  # Making an environment may reset and step it a few times.
 _EPISODE_STEPS = 32
+_COPY_IT = "If that value never changes, copy it in the wrapper's `__init__`, and use the copy."
 
 
 @dataclass
@@ -53,6 +54,7 @@ class TracedWrappers:
     outer_spaces: list[dict[str, Any]]
     bare_spaces: list[dict[str, Any]] = field(default_factory=list)
     folded: list[str] = field(default_factory=list)  # Outermost first.
+    names: list[str] = field(default_factory=list)  # Of the whole chain, as --after takes them.
     after: str | None = None  # The wrapper at which folding stopped.
     why_after: str | None = None  # Unless the user named it.
     reward_refusal: str | None = None  # Why there is no `reward`. That matters only to a policy that sees it.
@@ -86,7 +88,15 @@ class _Folding:
         self._env, self._tracer = env, Tracer()
         self._result = TracedWrappers(_spaces(env))
         self._chain = wrappers_of(env)
-        names = [type(wrapper).__name__ for wrapper in self._chain]
+        self._result.names = names = _names(self._chain)
+        self._name_of = {id(wrapper): name for wrapper, name in zip(self._chain, names)}
+        alike = [name for name in names if name.startswith(f"{after}:")]
+        if alike:
+            raise Refusal(
+                "bad-argument",
+                f"Several wrappers are of the class {after}. Give --after one of {', '.join(reversed(alike))}, "
+                "which count from the innermost.",
+            )
         if after in names:
             self._result.after, self._chain = after, self._chain[: names.index(after)]
         self._simulators = _simulators_objects(getattr(env, "unwrapped", env))
@@ -109,7 +119,7 @@ class _Folding:
             samples[0] = [_in_order_of(sample, example) for sample in samples[0]]
         reward = tracer.number(("reward",), float)
         for wrapper in reversed(active):
-            with _named_refusals(wrapper):
+            with _named_refusals(self._name(wrapper)):
                 observation, reward = self._observe(wrapper, observation, reward)
         outputs, why = {"obs": observation, "action": action}, str(result.reward_refusal)
         if _UNTRACED_REWARD not in tracer.inputs_of(reward):
@@ -126,11 +136,14 @@ class _Folding:
         ]
         return result
 
+    def _name(self, wrapper: Any) -> str:
+        return self._name_of[id(wrapper)]
+
     def _actions(self) -> Any:
         """Trace the action inwards, and cut the chain at the first wrapper that is part of the environment."""
         action = self._tracer.input(("action",), self._result.outer_spaces[1])
         for at, wrapper in enumerate(self._chain):
-            with _named_refusals(wrapper):
+            with _named_refusals(self._name(wrapper)):
                 try:
                     action = self._act(wrapper, action)
                 except Escape:
@@ -138,7 +151,7 @@ class _Folding:
                     if reason is None and not passes_on(wrapper, OBSERVATION):
                         raise
                     if reason is not None:
-                        self._result.after, self._result.why_after = type(wrapper).__name__, reason
+                        self._result.after, self._result.why_after = self._name(wrapper), reason
                         del self._chain[at:]
                         break
                     self._passing.append(wrapper)
@@ -219,7 +232,7 @@ class _Folding:
             return self._refuse_reward(wrapper, str(error))
 
     def _refuse_reward(self, wrapper: Any, why: str) -> Any:
-        name = type(wrapper).__name__
+        name = self._name(wrapper)
         self._result.reward_refusal = (
             f"The policy sees the reward, and the wrapper {name} can't be folded in: {why.rstrip('.')}. "
             f"{_way_out(name)}"
@@ -305,6 +318,14 @@ _ROWS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _names(chain: list[Any]) -> list[str]:
+    """Return each wrapper's class. Where several share one, it has their number from the innermost: `Clip:2`."""
+    kinds = [type(wrapper).__name__ for wrapper in chain]
+    return [
+        f"{kind}:{kinds[at:].count(kind)}" if kinds.count(kind) > 1 else kind for at, kind in enumerate(kinds)
+    ]
+
+
 def _row(wrapper: Any) -> str | None:
     """Return the name of the watcher or of the row of `_ROWS` that a wrapper is, with no method replaced."""
     stock = next(kind for kind in type(wrapper).__mro__ if is_gyms(kind))
@@ -349,13 +370,13 @@ def _require_trained(wrapper: Any) -> None:
 
 
 @contextmanager
-def _named_refusals(wrapper: Any) -> Iterator[None]:
+def _named_refusals(name: str) -> Iterator[None]:
     try:
         yield
     except Escape as error:
-        name = type(wrapper).__name__
+        advice = f" {_COPY_IT}" if str(error).endswith(SIMULATOR) else ""
         raise Refusal(
-            "unsupported", f"The wrapper {name} can't be traced: {error}.\n{_way_out(name)}"
+            "unsupported", f"The wrapper {name} can't be traced: {error}.{advice}\n{_way_out(name)}"
         ) from None
 
 

@@ -26,8 +26,12 @@ _LEFT_OFF = (
 def wrapped(replay: Any, source: str, config: dict[str, Any], after: str | None) -> Any:
     """Return the environment that `source` names, with the replay in place of all inside its outer wrappers."""
     chain = wrappers_of(checked_env(source, config, 0, config_is_optional=True))
-    names = [type(wrapper).__name__ for wrapper in chain]
-    chain = chain[: names.index(after)] if after in names else chain
+    name, _, number = (after or "").partition(
+        ":"
+    )  # A number counts that class's wrappers from the innermost.
+    places = [at for at, wrapper in enumerate(chain) if type(wrapper).__name__ == name]
+    if len(places) >= int(number or 1):
+        chain = chain[: places[-int(number or 0)]]
     if not chain:
         raise Refusal("mismatch", f"--wrappers {source} has none of the wrappers that the artifact holds.")
     env: Any = _Replaced(chain[-1].env, replay)
