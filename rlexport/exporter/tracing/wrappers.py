@@ -83,6 +83,8 @@ def _trace(options: ConvertOptions, env_config: Mapping[str, Any]) -> guest.Trac
             traced = guest.main(request, draw)
     if traced.program:
         check_program(traced.program, f"The environment with the wrappers {listing(traced.folded)}")
+    if traced.copy_refusal:
+        raise Error("unsupported", traced.copy_refusal)
     return traced
 
 
@@ -140,6 +142,8 @@ def _fold(policy: PolicyIR, traced: guest.TracedWrappers) -> None:
     for node in graph_inputs(policy):
         if node.name == "reward" and traced.reward_refusal:
             raise Error("unsupported", traced.reward_refusal)
+        if traced.memory_refusal and (node.name == "reward" or node.next):
+            raise Error("unsupported", traced.memory_refusal)
         if node.name == "reward":
             _become(node, cast(lowering.output(("reward",))))
         elif node.name in taken:

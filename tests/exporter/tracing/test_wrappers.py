@@ -300,6 +300,135 @@ def test_verify_and_eval_cut_at_a_numbered_wrapper(cartpole, tmp_path):
     assert "Passed: the artifact acts as RLlib does" in done.stdout, done.stderr
 
 
+class Scaled(gym.Wrapper):
+    """Scales the observation and the reward. Subclasses do something at an episode's end."""
+
+    def __init__(self, env, is_on=True):
+        super().__init__(env)
+        self.gain, self.bonus, self.level, self.episodes, self.is_on = 0.5, 2.0, 0, 0, is_on
+        self.table, self.lengths, self.done = {"sign": 1}, [], False
+
+    def reset(self, *, seed=None, options=None):
+        self.done = False
+        self.gain = (options or {}).get("gain", self.gain)
+        return self.env.reset(seed=seed)
+
+    def step(self, action):
+        assert not self.done
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.done = terminated
+        if terminated or truncated:
+            self.ended(truncated, info)
+        obs = obs * self.gain * self.table["sign"] * [1, 2][min(self.level, 1)]
+        return obs, reward * self.bonus, terminated, truncated, info
+
+
+class Counts(Scaled):
+    def ended(self, truncated, info):
+        self.episodes += 1
+        self.lengths.append(info["steps"])
+        if self.episodes > 100 and not self.is_on:
+            self.gain = 1.0
+        if self.is_on:
+            return
+        self.level += 1
+
+
+class Swaps(Scaled):
+    def ended(self, truncated, info):
+        self.table.update(sign=-self.table["sign"])
+
+
+class Grows(Scaled):
+    def ended(self, truncated, info):
+        vars(self)["gain"] += 0.1 * truncated
+
+
+class Waits(Scaled):
+    def ended(self, truncated, info):
+        self.episodes += 1
+        if self.episodes % 500 == 0:
+            self.table["sign"] *= 2
+
+
+class Succeeds(Scaled):
+    def ended(self, truncated, info):
+        if info.get("success"):
+            self.level += 1
+
+
+class Steers(gym.Wrapper):
+    """Changes the wrapper inside it."""
+
+    def step(self, action):
+        result = self.env.step(action)
+        if result[2]:
+            self.env.set_wrapper_attr("gain", 1.0)
+        return result
+
+
+class Anneals(Scaled):
+    def ended(self, truncated, info):
+        self.bonus *= 0.9
+
+
+class Endless(Plant):
+    def step(self, action):
+        return (*super().step(action)[:2], False, False, {})
+
+
+@pytest.mark.parametrize(
+    "wrap", [Swaps, Grows, Waits, Succeeds, lambda env: Counts(env, False), lambda env: Steers(Counts(env))]
+)
+def test_what_an_ending_changes_is_refused(wrap, converted, tmp_path):
+    assert "keeps a value" in refusal(lambda: fitted(wrap(Endless()), converted), tmp_path).message
+
+
+@pytest.mark.parametrize("kind", [Counts, Anneals])
+def test_an_ending_may_change_what_the_policy_does_not_see(kind, converted, tmp_path):
+    check(lambda: fitted(kind(Plant()), converted), converted, tmp_path, strict=True)
+
+
+def test_a_reward_that_an_ending_changes_is_refused_where_the_policy_sees_it(converted, tmp_path):
+    check(remembering(Counts, converted, REMEMBERS), converted, tmp_path, REMEMBERS)
+    error = refusal(remembering(Anneals, converted, REMEMBERS), tmp_path / "again", REMEMBERS)
+    assert "The policy sees the reward, and the wrapper Anneals" in error.message
+
+
+class Lives(gym.Wrapper):
+    gain = 1
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated:
+            obs, info = self.env.reset()
+        return obs * self.gain, reward, False, truncated, info
+
+
+def test_a_wrapper_that_restarts_its_environment_is_refused_where_that_shows(converted, tmp_path):
+    halved = type("Lives", (Lives,), {"gain": 0.5})
+    for make, name in [
+        (lambda: fitted(wrappers.FrameStackObservation(Lives(Endless()), 2), converted), CARTPOLE),
+        (lambda: fitted(halved(Endless()), converted), CARTPOLE),
+        (remembering(Lives, converted, REMEMBERS), REMEMBERS),
+    ]:
+        message = refusal(make, tmp_path, name).message
+        assert ("goes on after" in message, message.endswith("--after Lives")) == (True, True)
+    make = lambda: fitted(Lives(wrappers.FrameStackObservation(Plant(), 2)), converted)  # noqa: E731
+    Case(CARTPOLE).convert(tmp_path / "out", wrappers=make, strict=True)
+
+
+@pytest.mark.parametrize("random", [lambda: np.random, np.random.default_rng])
+def test_a_constant_that_is_drawn_with_the_environment_is_refused(random, converted, tmp_path):
+    def make(random=random):
+        gain = random().uniform(size=4)
+        return fitted(wrappers.TransformObservation(Plant(), lambda obs: obs * gain, None), converted)
+
+    message = refusal(make, tmp_path).message
+    assert ("random values" in message, message.endswith("--after TransformObservation")) == (True, True)
+    check(lambda: make(lambda: np.random.default_rng(1)), converted, tmp_path)
+
+
 def test_a_lambda_that_sees_the_simulator(converted, tmp_path):
     def make():
         env = Plant()

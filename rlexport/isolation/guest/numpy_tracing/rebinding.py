@@ -204,7 +204,7 @@ class Rebinding:
         self._modules: list[ModuleType] = []  # The user's, of which the names that the code uses are bound.
 
     def __enter__(self) -> Rebinding:
-        self._profiler, self._random = sys.getprofile(), _random_state()
+        self._profiler, self._random = sys.getprofile(), random_state()
         try:
             for root in self._roots:
                 self._seen[id(root)] = root, root
@@ -246,7 +246,7 @@ class Rebinding:
             name = watch.changed()
             if name is not None:
                 raise Escape(f"{self._line_with(name)} keeps a value in `{name}` from one step to the next")
-        if _random_state() != self._random:
+        if random_state() != self._random:
             raise Escape(f"{self._line_with('')} {RANDOM}")
 
     def _line_with(self, name: str) -> str:
@@ -476,6 +476,6 @@ def _keep_only(kind: type, names: list[str]) -> None:
         delattr(kind, name)
 
 
-def _random_state() -> Any:
+def random_state() -> Any:
     _, keys, *rest = np.random.get_state()
     return random.getstate(), keys.tobytes(), rest  # type: ignore[attr-defined]

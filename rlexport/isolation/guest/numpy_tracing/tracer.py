@@ -110,7 +110,9 @@ class Tracer:
             Operation(item.kind, tuple(places[at] for at in item.inputs), item.shape, item.dtype, item.value)
             for item in (self._graph.operations[number] for number in places)
         ]
-        return Program(operations, {path: places[number] for path, number in roots.items()}, self._state)
+        return Program(
+            operations, {path: places[number] for path, number in roots.items()}, dict(self._state)
+        )
 
 
 class _Paths:

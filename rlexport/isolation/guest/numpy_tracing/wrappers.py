@@ -6,6 +6,7 @@ import copy
 import inspect
 import sys
 import warnings
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,7 +27,8 @@ from .functions import convert
 from .graph import Escape, escape
 from .passing import OBSERVATION, REWARD, WATCHERS, passes_on
 from .program import Program, RecordedCall
-from .rebinding import RANDOM, SIMULATOR, Forbidden
+from .rebinding import RANDOM, SIMULATOR, Forbidden, random_state
+from .stores import stores_of
 from .tracer import Tracer, as_result, by_space, joined
 
 _METHODS = {"step", "reset", "observation", "action", "reward"}
@@ -34,6 +36,13 @@ _DESCRIPTIONS = ("observation_space", "action_space", "spec", "metadata", "rende
 _UNTRACED_REWARD = ("untraced",)  # The input that stands for a reward which a wrapper made.
 _FRESH_COUNT = 20  # Making an environment may reset and step it a few times.
 _EPISODE_STEPS = 32
+_MOST_COPIES = (
+    8  # Of an environment that draws from the global generators. One copy may draw the same by chance.
+)
+_DRAWN = (
+    "it computes something else in a second copy of the environment, so it has random values, and those of training "
+    "are in no checkpoint. Make it with the values that training had"
+)
 _COPY_IT = "If that value never changes, copy it in the wrapper's `__init__`, and use the copy."
 
 
@@ -58,11 +67,35 @@ class TracedWrappers:
     after: str | None = None  # The wrapper at which folding stopped.
     why_after: str | None = None  # Unless the user named it.
     reward_refusal: str | None = None  # Why there is no `reward`. That matters only to a policy that sees it.
+    memory_refusal: str | None = None  # Why a policy that has state, or sees the reward, can't be folded.
+    copy_refusal: str | None = None  # How a second copy differs. A failed check of the program says more.
     program: Program | None = None
 
 
 def main(request: WrapperRequest, draw: Callable[[Any], Any]) -> TracedWrappers:
     """`draw` gives a list of samples for each of some spaces."""
+    before = random_state()
+    with _opened(request) as env:
+        copies = _MOST_COPIES if random_state() != before else 1
+        folding = _Folding(env, request.after, Tracer())
+        result = folding.run(draw)
+    for _ in range(copies if result.program and not is_env(request.env) else 0):
+        with ExitStack() as stack:
+            try:
+                twin = stack.enter_context(_opened(request))
+            except Refusal:  # A simulator may start only once.
+                break
+            try:
+                folding.require_same(twin, _DRAWN)
+            except Refusal as error:
+                result.copy_refusal = str(error)
+                break
+    return result
+
+
+@contextmanager
+def _opened(request: WrapperRequest) -> Iterator[Any]:
+    """Make the environment, with its running statistics frozen."""
     env = checked_env(request.env, request.config, 0, config_is_optional=True)
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"), ExitStack() as stack:
@@ -76,7 +109,7 @@ def main(request: WrapperRequest, draw: Callable[[Any], Any]) -> TracedWrappers:
             for wrapper in wrappers_of(env):
                 for statistics in running_statistics(wrapper):
                     stack.enter_context(mock.patch.object(statistics, "update", lambda *_: None, create=True))
-            return _Folding(env, request.after).run(draw)
+            yield env
     finally:
         if not is_env(request.env):
             with suppress(Exception):
@@ -84,8 +117,8 @@ def main(request: WrapperRequest, draw: Callable[[Any], Any]) -> TracedWrappers:
 
 
 class _Folding:
-    def __init__(self, env: Any, after: str | None) -> None:
-        self._env, self._tracer = env, Tracer()
+    def __init__(self, env: Any, after: str | None, tracer: Tracer) -> None:
+        self._env, self._after, self._tracer = env, after, tracer
         self._result = TracedWrappers(_spaces(env))
         self._chain = wrappers_of(env)
         self._result.names = names = _names(self._chain)
@@ -101,26 +134,25 @@ class _Folding:
             self._result.after, self._chain = after, self._chain[: names.index(after)]
         self._simulators = _simulators_objects(getattr(env, "unwrapped", env))
         self._passing: list[Any] = []  # They leave observations and actions alone, and are not traced.
+        self._remembering: set[str] = set()  # Their observation depends on the episode's earlier steps.
+        self._stages: dict[tuple[str, str], Any] = {}  # The operations of what each wrapper gives.
 
     def run(self, draw: Callable[[Any], Any]) -> TracedWrappers:
         result, tracer = self._result, self._tracer
         draw(result.outer_spaces)  # This refuses a space that is not supported.
         action = self._actions()
-        active = [wrapper for wrapper in self._chain if _row(wrapper) not in WATCHERS]
+        active = self._active()
         bare = active[-1].env if active else self._env
         result.bare_spaces = _spaces(bare)
         if not active:
             return result
         samples = draw([result.bare_spaces[0], result.outer_spaces[1]])
-        observation = tracer.input(("obs",), result.bare_spaces[0])
+        self._given = tracer.input(("obs",), result.bare_spaces[0])
         with suppress(Exception):  # A stand-in for the simulator may have nothing but spaces.
             example = reset(bare, 0)
-            observation = _in_order_of(observation, example)
+            self._given = _in_order_of(self._given, example)
             samples[0] = [_in_order_of(sample, example) for sample in samples[0]]
-        reward = tracer.number(("reward",), float)
-        for wrapper in reversed(active):
-            with _named_refusals(self._name(wrapper)):
-                observation, reward = self._observe(wrapper, observation, reward)
+        observation, reward = self._observations(self._given)
         outputs, why = {"obs": observation, "action": action}, str(result.reward_refusal)
         if _UNTRACED_REWARD not in tracer.inputs_of(reward):
             result.reward_refusal = None
@@ -130,11 +162,80 @@ class _Folding:
         result.folded = [type(wrapper).__name__ for wrapper in active]
         result.program = tracer.program(outputs)
         traced = [wrapper for wrapper in active if not any(wrapper is other for other in self._passing)]
-        result.program.episodes = [
-            *_play(traced, bare, _Script(samples[0]), samples[1], len(samples[0])),
-            *_play(active, bare, bare, samples[1], 2 * _EPISODE_STEPS),
-        ]
+        with ExitStack() as stack:
+            for wrapper in self._chain:
+                stack.enter_context(_relinked([wrapper], wrapper.env))
+            for wrapper in active:
+                if (_row(wrapper) or _kind(wrapper)) == "any":
+                    self._try_stores(wrapper)
+                    self._try_endings(wrapper)
+            scripted = _play(traced, bare, _Script(samples[0]), samples[1], len(samples[0]))
+        result.program.episodes = [*scripted, *_play(active, bare, bare, samples[1], 2 * _EPISODE_STEPS)]
         return result
+
+    def _active(self) -> list[Any]:
+        return [wrapper for wrapper in self._chain if _row(wrapper) not in WATCHERS]
+
+    def _observations(self, observation: Any) -> tuple[Any, Any]:
+        """Trace the observation and the reward outwards."""
+        reward = self._tracer.number(("reward",), float)
+        for wrapper in reversed(self._active()):
+            with _named_refusals(self._name(wrapper)):
+                observation, reward = self._observe(wrapper, observation, reward)
+            self._stages["obs", self._name(wrapper)] = _operations(observation)
+            self._stages["reward", self._name(wrapper)] = _operations(reward)
+        return observation, reward
+
+    def require_same(self, env: Any, why: str) -> None:
+        """Trace an environment again, and refuse the first wrapper that computes something else than it did.
+
+        A second trace that stops shows nothing, since a wrapper may only be writing its log.
+        """
+        other = _Folding(env, self._after, self._tracer)
+        try:
+            other._actions()
+            other._observations(self._given)
+        except Refusal:
+            return
+        if set(map(other._name, other._passing)) != set(map(self._name, self._passing)):
+            return
+        changed = [key for key, found in self._stages.items() if other._stages.get(key) != found]
+        for column, name in changed:
+            if column != "reward":
+                raise Refusal("unsupported", f"The wrapper {name} can't be traced: {why}.\n{_way_out(name)}")
+        if (
+            changed
+            and self._result.program
+            and self._result.program.outputs.pop(("reward",), None) is not None
+        ):
+            self._refuse_reward(changed[0][1], why)
+
+    def _try_stores(self, wrapper: Any) -> None:
+        """Refuse a trace that holds, as a constant, a number which a wrapper may assign to."""
+        for store in stores_of(wrapper):
+            if not any(store.entries is vars(other) for other in self._passing):
+                for value in store.other_values():
+                    with mock.patch.dict(store.entries, {store.key: value}):
+                        why = f"{store.place} keeps a value in `{store.key}` from one step to the next"
+                        self.require_same(self._env, why)
+
+    def _try_endings(self, wrapper: Any) -> None:
+        """End an episode inside a live wrapper, and refuse what that changes. A traced step never ends one."""
+        name, place = self._name(wrapper), _method_place(wrapper.step)
+        for endings in [(True, False), (False, True)] if _returns_info(wrapper) else [(True,)]:
+            ending = _Ending(wrapper, endings)
+            self.require_same(self._env, f"{place} keeps a value from one episode to the next")
+            if any(wrapper is other for other in self._passing):
+                continue
+            why = f"{place} goes on after its environment's episode has ended"
+            outside = self._result.names[: self._result.names.index(name)]
+            if ending.is_unusual or (ending.restarts and self._remembering.intersection(outside)):
+                raise Refusal("unsupported", f"The wrapper {name} can't be traced: {why}.\n{_way_out(name)}")
+            if ending.restarts:
+                self._result.memory_refusal = (
+                    f"The policy remembers earlier steps, and the wrapper {name} can't be folded in: {why}. "
+                    f"{_way_out(name)}"
+                )
 
     def _name(self, wrapper: Any) -> str:
         return self._name_of[id(wrapper)]
@@ -157,6 +258,7 @@ class _Folding:
                     self._passing.append(wrapper)
                     own = {name: value for name, value in vars(wrapper).items() if name != "env"}
                     self._simulators |= _simulators_objects(own)  # It may change them at any step.
+            self._stages["action", self._name(wrapper)] = _operations(action)
         return action
 
     def _act(self, wrapper: Any, action: Any) -> Any:
@@ -184,11 +286,14 @@ class _Folding:
         if any(wrapper is other for other in self._passing):
             if not passes_on(wrapper, REWARD):
                 reward = self._refuse_reward(
-                    wrapper, f"{_method_place(wrapper.step)} changes it in a way that is not traced"
+                    self._name(wrapper),
+                    f"{_method_place(wrapper.step)} changes it in a way that is not traced",
                 )
             return observation, reward
         _require_trained(wrapper)
         if kind in _ROWS:
+            if _ROWS[kind] is not _Folding.cast:
+                self._remembering.add(self._name(wrapper))
             return _ROWS[kind](self, wrapper, observation), reward
         if kind == "ActionWrapper":
             return observation, reward
@@ -209,8 +314,10 @@ class _Folding:
             raise Escape(f"{_method_place(wrapper.step)} makes the observation depend on the action")
         if any(path[0] == "unknown" for path in tracer.inputs_of(reward)):
             reward = self._refuse_reward(
-                wrapper, f"{_method_place(wrapper.step)} makes it depend on the action"
+                self._name(wrapper), f"{_method_place(wrapper.step)} makes it depend on the action"
             )
+        if _operations(first) != _operations(later):
+            self._remembering.add(self._name(wrapper))
         return joined(tracer.steps() == 0, first, later), reward
 
     def observed(self, wrapper: Any, observation: Any) -> Any:
@@ -229,10 +336,9 @@ class _Folding:
             )
         except (Escape, Refusal) as error:
             self._passing.append(wrapper)
-            return self._refuse_reward(wrapper, str(error))
+            return self._refuse_reward(self._name(wrapper), str(error))
 
-    def _refuse_reward(self, wrapper: Any, why: str) -> Any:
-        name = self._name(wrapper)
+    def _refuse_reward(self, name: str, why: str) -> Any:
         self._result.reward_refusal = (
             f"The policy sees the reward, and the wrapper {name} can't be folded in: {why.rstrip('.')}. "
             f"{_way_out(name)}"
@@ -324,6 +430,11 @@ def _names(chain: list[Any]) -> list[str]:
     return [
         f"{kind}:{kinds[at:].count(kind)}" if kinds.count(kind) > 1 else kind for at, kind in enumerate(kinds)
     ]
+
+
+def _operations(value: Any) -> dict[nests.Path, int]:
+    """Return numbers that are the same for two values of one tracer if they are computed alike."""
+    return {path: leaf.operation() for path, leaf in nests.flatten(value).items()}
 
 
 def _row(wrapper: Any) -> str | None:
@@ -503,6 +614,42 @@ class _Inner:
         return (self._observation, self._reward, *endings, self._info)
 
 
+class _Ending:
+    """Takes a live wrapper through an episode that its environment ends on the second step, and resets it."""
+
+    def __init__(self, wrapper: Any, endings: tuple[bool, ...]) -> None:
+        self.restarts = False  # Whether it resets the environment, and goes on with its own episode.
+        self.is_unusual = False  # Whether it goes on with an observation that a trace would not give.
+        self._returns_info, self._resets = _returns_info(wrapper), 0
+        self._endings = (False,) * len(endings)
+        with suppress(Exception), mock.patch.multiple(wrapper.env, reset=self._reset, step=self._step):
+            self._first, self._later = (wrapper.env.observation_space.sample() for _ in range(2))
+            with suppress(Exception):
+                self._run(wrapper, endings)
+            wrapper.reset()
+
+    def _run(self, wrapper: Any, endings: tuple[bool, ...]) -> None:
+        def plain(observation: Any) -> Any:
+            return by_space(lambda leaf: np.asarray(leaf).tolist(), observation, wrapper.observation_space)
+
+        action, first = wrapper.action_space.sample(), wrapper.reset()
+        first = plain(first[0] if self._returns_info else first)
+        later = plain(wrapper.step(copy.deepcopy(action))[0])
+        self._endings, self._resets = endings, 0
+        observation, _, *ended, _ = wrapper.step(action)
+        if not any(ended):
+            self.restarts = self._resets > 0
+            self.is_unusual = repr(plain(observation)) != repr(first if self.restarts else later)
+
+    def _reset(self, **_: Any) -> Any:
+        self._resets += 1
+        observation = copy.deepcopy(self._first)
+        return (observation, defaultdict(lambda: 1)) if self._returns_info else observation
+
+    def _step(self, action: Any) -> Any:
+        return (copy.deepcopy(self._later), 1.0, *self._endings, defaultdict(lambda: 1))
+
+
 class _Script:
     """An environment that gives drawn observations and rewards in turn."""
 
@@ -526,7 +673,7 @@ class _Tap:
         return getattr(self._bare, name)
 
     def reset(self, **_: Any) -> Any:
-        observation, info = self._source.reset(), {}
+        observation, info, self.is_reset = self._source.reset(), {}, True
         if self._returns_info or isinstance(self._source, _Script):
             observation, info = observation
         self.seen = {
@@ -536,7 +683,7 @@ class _Tap:
         return (observation, info) if self._returns_info else observation
 
     def step(self, action: Any) -> Any:
-        self.action = by_space(np.array, action, self._bare.action_space)
+        self.action, self.is_reset = by_space(np.array, action, self._bare.action_space), False
         observation, reward, *endings, info = self._source.step(action)
         self.seen = {
             "obs": by_space(np.array, observation, self._bare.observation_space),
@@ -569,7 +716,7 @@ def _play(
                     calls.append(RecordedCall(nests.flatten(inputs), nests.flatten(outputs)))
                     observation, reward, *endings, _ = outer.step(nests.apply(_copied, action))
                     calls[-1].outputs.update(nests.flatten({"action": tap.action}))
-                    action = next(remaining)
+                    action, endings = next(remaining), [*endings, tap.is_reset]
             episodes.append(calls)
     return [calls for calls in episodes if calls]
 
