@@ -36,6 +36,10 @@ from rlexport.runtime.probes import TOLERANCE, row_differences
 _TRUTHS = ("Equal", "Less", "LessOrEqual", "IsNaN")
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_NUMBERS = 192, 24, 2**21
 _FEW = 64  # Up to this many elements, one Gather is simpler than slicing and transposing.
+LIKELY_CAUSES = (
+    "It may use something that changes behind the trace's back, such as the simulator or other episodes, or round "
+    "a sum that lies on a boundary."
+)
 
 
 def draw(forms: list[dict[str, Any]]) -> list[list[Any]]:
@@ -202,10 +206,10 @@ def _feature(node: Node, declared: Space | None) -> Feature:
     return Feature(node, Box(node.shape, dtype))
 
 
-def check_program(program: Program, what: str) -> None:
+def check_program(program: Program, what: str, cause: str = LIKELY_CAUSES) -> None:
     """Refuse a program that does not give the live code's answers, over whole episodes.
 
-    `what` starts the message: "The connector Features".
+    `what` starts the message: "The connector Features". `cause` ends it.
     """
     if not program.episodes:
         raise Error("code-failed", f"{what} raises an exception on every observation that was tried.")
@@ -234,8 +238,7 @@ def check_program(program: Program, what: str) -> None:
                 raise Error(
                     "unsupported",
                     f"{what} does not answer as its trace does: {fault}, on step {number} with {brief(shown, 200)}. "
-                    "It may use something that changes behind the trace's back, such as the simulator or other "
-                    "episodes, or round a sum that lies on a boundary.",
+                    f"{cause}",
                 )
 
 

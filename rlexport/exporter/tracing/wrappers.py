@@ -15,7 +15,7 @@ from rlexport.exporter.graph.nodes import Node, cast, reshape
 from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import Feature, Features, observed
 from rlexport.exporter.options import ConvertOptions
-from rlexport.exporter.tracing.programs import Lowering, check_program, draw
+from rlexport.exporter.tracing.programs import LIKELY_CAUSES, Lowering, check_program, draw
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Box, Leaf, SpacePair, leaves, nest, tensor_dtype
 from rlexport.formats.spaces.comparison import mismatches
@@ -25,6 +25,10 @@ from rlexport.isolation.guest.numpy_tracing import wrappers as guest
 from rlexport.isolation.guest.numpy_tracing.program import Program
 from rlexport.isolation.guest.tracing import nests
 from rlexport.isolation.launcher import call_guest, refusals_as_errors
+
+_CAUSES = (
+    f"{LIKELY_CAUSES}\nTo apply one and those inside it yourself, and fold in the rest, add --after NAME"
+)
 
 
 def with_wrappers(
@@ -82,7 +86,11 @@ def _trace(options: ConvertOptions, env_config: Mapping[str, Any]) -> guest.Trac
         with refusals_as_errors():
             traced = guest.main(request, draw)
     if traced.program:
-        check_program(traced.program, f"The environment with the wrappers {listing(traced.folded)}")
+        check_program(
+            traced.program,
+            f"The environment with the wrappers {listing(traced.folded)}",
+            traced.advice or _CAUSES,
+        )
     if traced.copy_refusal:
         raise Error("unsupported", traced.copy_refusal)
     return traced

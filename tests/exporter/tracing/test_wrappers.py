@@ -429,6 +429,95 @@ def test_a_constant_that_is_drawn_with_the_environment_is_refused(random, conver
     check(lambda: make(lambda: np.random.default_rng(1)), converted, tmp_path)
 
 
+class Gives(Plant):
+    """Gives what a function makes of the step's number, whatever its space says."""
+
+    def __init__(self, space, give):
+        super().__init__(space)
+        self.give = give
+
+    def reset(self, **options):
+        return self.give(0), super().reset(**options)[1]
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return self.give(self.steps), *rest
+
+
+def giving(space, give, change, converted):
+    def make():
+        env = wrappers.TransformObservation(Gives(space, give), change, spaces.Box(-9, 9, (2,), np.float64))
+        return fitted(env, converted)
+
+    return make
+
+
+UNIT, BYTES = spaces.Box(0, 2, (2,)), spaces.Box(0, 255, (2,), np.uint8)
+UNDECLARED = {
+    "float64": (UNIT, lambda t: np.array([t / 10, 0.7]), lambda obs: 9.0 * (obs > 0.7 - 1e-9)),
+    "float32": (
+        spaces.Box(0, 2, (2,), np.float64),
+        lambda t: np.float32([t / 10, 0]),
+        lambda obs: 9.0 * (obs >= 0.7),
+    ),
+    "int64": (BYTES, lambda t: np.array([t * 20, 0]), lambda obs: obs * 2 / 255),
+    "uint8": (spaces.Box(0, 255, (2,)), lambda t: np.uint8([t * 20, 0]), lambda obs: obs * 2 / 255),
+    "whole at first": (UNIT, lambda t: np.array([t / 8, 0] if t > 10 else [0, 0]), lambda obs: obs * 4.0),
+    "int32": (
+        spaces.MultiDiscrete([3, 3]),
+        lambda t: np.int32([t % 3, 0]),
+        lambda obs: obs * [5, 1, 2][obs[0]],
+    ),
+    "float16": (UNIT, lambda t: np.float16([t / 8, 0]), lambda obs: np.float32(obs) * 2),
+    "bool": (
+        spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2)),
+        lambda t: {"a": np.bool_(t > 9), "b": np.bool_(t > 10)},
+        lambda obs: np.array([obs["a"] + obs["b"], 1.0]),
+    ),
+    "Python's bool": (
+        spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2)),
+        lambda t: {"a": t > 9, "b": t > 10},
+        lambda obs: np.array([obs["a"] + obs["b"], 1.0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("parts", UNDECLARED.values(), ids=UNDECLARED)
+def test_wrappers_compute_in_the_type_that_the_environment_gives(parts, converted, tmp_path):
+    check(giving(*parts, converted), converted, tmp_path, strict=True)
+
+
+def test_a_stand_in_that_gives_zeros_leaves_the_declared_type(converted, tmp_path):
+    def make(give):
+        return giving(BYTES, give, lambda obs: obs * 2 / 255, converted)
+
+    artifact = Case(CARTPOLE).convert(tmp_path / "out", wrappers=make(lambda _: np.zeros(2)))
+    real = make(lambda t: np.uint8([t * 20, 0]))
+    assert_acts_alike(rlexport.load(converted(CARTPOLE)), rlexport.load(artifact), real)
+
+
+def test_values_that_the_space_cannot_hold_are_refused(converted, tmp_path):
+    make = giving(BYTES, lambda t: np.array([t / 2, 0]), lambda obs: obs / 2, converted)
+    assert "its space's uint8 can't hold" in refusal(make, tmp_path).message
+
+
+@pytest.mark.parametrize(
+    ("space", "kind", "change"),
+    [
+        (spaces.Box(0, 2, (1,)), list, lambda obs: np.array(obs + [1.0])),  # noqa: RUF005
+        (spaces.MultiDiscrete([2, 2]), tuple, lambda obs: np.arange(8.0).reshape(2, 2, 2)[obs].ravel()[:2]),
+    ],
+)
+def test_a_list_for_an_array_is_named_and_the_advice_works(space, kind, change, converted, tmp_path):
+    def give(t):
+        return kind([t % 2, 1][: space.shape[0]])
+
+    assert (
+        f"`obs = {kind.__name__}(obs)`" in refusal(giving(space, give, change, converted), tmp_path).message
+    )
+    check(giving(space, give, lambda obs: change(kind(obs)), converted), converted, tmp_path)
+
+
 def test_a_lambda_that_sees_the_simulator(converted, tmp_path):
     def make():
         env = Plant()

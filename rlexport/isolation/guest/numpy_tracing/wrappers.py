@@ -15,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 
-from ..envs.adapters import has_agents, reset
+from ..envs.adapters import has_agents
 from ..envs.making import is_env
 from ..envs.vector_env import checked_env
 from ..envs.wrapping import is_gyms, running_statistics, wrappers_of
@@ -25,6 +25,7 @@ from ..tracing import nests
 from .arrays import as_traced, where
 from .functions import convert
 from .graph import Escape, escape
+from .observed import Observed
 from .passing import OBSERVATION, REWARD, WATCHERS, passes_on
 from .program import Program, RecordedCall
 from .rebinding import RANDOM, SIMULATOR, Forbidden, random_state
@@ -69,6 +70,7 @@ class TracedWrappers:
     reward_refusal: str | None = None  # Why there is no `reward`. That matters only to a policy that sees it.
     memory_refusal: str | None = None  # Why a policy that has state, or sees the reward, can't be folded.
     copy_refusal: str | None = None  # How a second copy differs. A failed check of the program says more.
+    advice: str = ""  # A likely cause, should the live wrappers differ from the program.
     program: Program | None = None
 
 
@@ -146,13 +148,14 @@ class _Folding:
         result.bare_spaces = _spaces(bare)
         if not active:
             return result
+        observed = Observed(bare)
+        result.bare_spaces[0], result.advice = observed.space, observed.advice
         samples = draw([result.bare_spaces[0], result.outer_spaces[1]])
-        self._given = tracer.input(("obs",), result.bare_spaces[0])
-        with suppress(Exception):  # A stand-in for the simulator may have nothing but spaces.
-            example = reset(bare, 0)
-            self._given = _in_order_of(self._given, example)
-            samples[0] = [_in_order_of(sample, example) for sample in samples[0]]
+        samples[0] = [observed.as_given(sample) for sample in samples[0]]
+        self._given = observed.traced(tracer)
         observation, reward = self._observations(self._given)
+        if _operations(observation) == _operations(self._given):
+            result.bare_spaces = _spaces(bare)  # No wrapper computes with it, so no digit is lost.
         outputs, why = {"obs": observation, "action": action}, str(result.reward_refusal)
         if _UNTRACED_REWARD not in tracer.inputs_of(reward):
             result.reward_refusal = None
@@ -180,7 +183,7 @@ class _Folding:
         """Trace the observation and the reward outwards."""
         reward = self._tracer.number(("reward",), float)
         for wrapper in reversed(self._active()):
-            with _named_refusals(self._name(wrapper)):
+            with _named_refusals(self._name(wrapper), self._result.advice):
                 observation, reward = self._observe(wrapper, observation, reward)
             self._stages["obs", self._name(wrapper)] = _operations(observation)
             self._stages["reward", self._name(wrapper)] = _operations(reward)
@@ -460,14 +463,6 @@ def _spaces(env: Any) -> list[dict[str, Any]]:
     return [from_gym(getattr(env, name, None)) for name in ("observation_space", "action_space")]
 
 
-def _in_order_of(traced: Any, example: Any) -> Any:
-    """Return a nest with its keys in the order in which the environment gives them."""
-    if isinstance(traced, dict):
-        keys = [key for key in example if key in traced]
-        return {key: _in_order_of(traced[key], example[key]) for key in (*keys, *traced.keys() - set(keys))}
-    return tuple(map(_in_order_of, traced, example)) if isinstance(traced, tuple) else traced
-
-
 def _require_trained(wrapper: Any) -> None:
     for statistics in running_statistics(wrapper):
         is_untouched = not np.any(statistics.mean) and np.all(np.equal(statistics.var, 1))
@@ -481,14 +476,13 @@ def _require_trained(wrapper: Any) -> None:
 
 
 @contextmanager
-def _named_refusals(name: str) -> Iterator[None]:
+def _named_refusals(name: str, if_raised: str = "") -> Iterator[None]:
     try:
         yield
     except Escape as error:
-        advice = f" {_COPY_IT}" if str(error).endswith(SIMULATOR) else ""
-        raise Refusal(
-            "unsupported", f"The wrapper {name} can't be traced: {error}.{advice}\n{_way_out(name)}"
-        ) from None
+        advice = _COPY_IT if str(error).endswith(SIMULATOR) else if_raised if error.__cause__ else ""
+        why = f"{error}. {advice}".rstrip()
+        raise Refusal("unsupported", f"The wrapper {name} can't be traced: {why}\n{_way_out(name)}") from None
 
 
 def _way_out(name: str) -> str:
