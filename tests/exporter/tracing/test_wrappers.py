@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces, wrappers
 
 import rlexport
+from rlexport.isolation.guest.envs.wrapping import without_wrappers
 from rlexport.runtime.policy import Policy
 from tests.cases import CARTPOLE, Case, assert_same, run_cli
 
@@ -296,6 +297,8 @@ def test_verify_and_eval_cut_at_a_numbered_wrapper(cartpole, tmp_path):
     env, case = f"{tmp_path / 'twice.py'}:make", Case(CARTPOLE)
     artifact = case.convert(tmp_path / "out", wrappers=env, after="TransformObservation:1")
     assert rlexport.evaluate(artifact, env).returns == rlexport.evaluate(cartpole, env).returns
+    inner = wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::-1], None)
+    assert without_wrappers(inner, ["TransformObservation"], "TransformObservation:1") is inner
     done = run_cli("verify", artifact.path, "--against", case.checkpoint, "--wrappers", env)
     assert "Passed: the artifact acts as RLlib does" in done.stdout, done.stderr
 

@@ -14,6 +14,14 @@ def wrappers_of(env: Any) -> list[Any]:
     return chain
 
 
+def wrapper_names(chain: list[Any]) -> list[str]:
+    """Return each wrapper's class. Where several share one, it has their number from the innermost: `Clip:2`."""
+    kinds = [type(wrapper).__name__ for wrapper in chain]
+    return [
+        f"{kind}:{kinds[at:].count(kind)}" if kinds.count(kind) > 1 else kind for at, kind in enumerate(kinds)
+    ]
+
+
 def is_gyms(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("gym", "gymnasium")
 
@@ -27,12 +35,16 @@ def running_statistics(wrapper: Any) -> list[Any]:
 def without_wrappers(env: Any, names: list[str], after: str | None) -> Any:
     """Return the environment without those of the named wrappers that lie outside the wrapper `after`.
 
-    The environment itself is left as it is: the wrappers that stay are copied.
+    `after` is one of `wrapper_names`. The environment itself is left as it is: the wrappers that stay are copied.
     """
     chain = wrappers_of(env)
     own = [type(wrapper).__name__ for wrapper in chain]
+    kind, _, number = (after or "").partition(":")
+    places = [at for at, name in enumerate(own) if name == kind]
+    if len(places) >= int(number or 1):
+        own = own[: places[-int(number or 0)]]
     left, removed = list(names), []
-    for at, name in enumerate(own[: own.index(after)] if after in own else own):
+    for at, name in enumerate(own):
         if name in left:
             left.remove(name)
             removed.append(at)

@@ -18,7 +18,7 @@ import numpy as np
 from ..envs.adapters import has_agents
 from ..envs.making import is_env
 from ..envs.vector_env import checked_env
-from ..envs.wrapping import is_gyms, running_statistics, wrappers_of
+from ..envs.wrapping import is_gyms, running_statistics, wrapper_names, wrappers_of
 from ..errors import Refusal
 from ..spaces import from_gym
 from ..tracing import nests
@@ -123,7 +123,7 @@ class _Folding:
         self._env, self._after, self._tracer = env, after, tracer
         self._result = TracedWrappers(_spaces(env))
         self._chain = wrappers_of(env)
-        self._result.names = names = _names(self._chain)
+        self._result.names = names = wrapper_names(self._chain)
         self._name_of = {id(wrapper): name for wrapper, name in zip(self._chain, names)}
         alike = [name for name in names if name.startswith(f"{after}:")]
         if alike:
@@ -425,14 +425,6 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "NormalizeReward": lambda _, __, observation: observation,
     "TimeAwareObservation": _Folding.timed,
 }
-
-
-def _names(chain: list[Any]) -> list[str]:
-    """Return each wrapper's class. Where several share one, it has their number from the innermost: `Clip:2`."""
-    kinds = [type(wrapper).__name__ for wrapper in chain]
-    return [
-        f"{kind}:{kinds[at:].count(kind)}" if kinds.count(kind) > 1 else kind for at, kind in enumerate(kinds)
-    ]
 
 
 def _operations(value: Any) -> dict[nests.Path, int]:

@@ -26,9 +26,8 @@ _LEFT_OFF = (
 def wrapped(replay: Any, source: str, config: dict[str, Any], after: str | None) -> Any:
     """Return the environment that `source` names, with the replay in place of all inside its outer wrappers."""
     chain = wrappers_of(checked_env(source, config, 0, config_is_optional=True))
-    name, _, number = (after or "").partition(
-        ":"
-    )  # A number counts that class's wrappers from the innermost.
+    # A number counts that class's wrappers from the innermost.
+    name, _, number = (after or "").partition(":")
     places = [at for at, wrapper in enumerate(chain) if type(wrapper).__name__ == name]
     if len(places) >= int(number or 1):
         chain = chain[: places[-int(number or 0)]]
