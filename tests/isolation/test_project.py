@@ -163,6 +163,16 @@ def test_what_a_class_takes_from_outside_is_an_assumption(ask, statement, named)
     )
 
 
+def test_namesakes_are_told_apart_by_their_modules(ask):
+    files = {"red/model.py": net(1), "blue/model.py": net(2)}
+    question = "vars(code).update(_recorded=['red.model.Net', 'blue.model.Net']) or model('blue.model.Net')().value()"
+    assert ask(files, ["project/red/model.py:Net", "project/blue/model.py:Net"], question) == 2
+    only_red = question.replace(
+        "model('blue.model.Net')", "code.find_class('ModelV2', 'blue.model.Net', is_only=False)"
+    )
+    assert ask({}, ["project/red/model.py"], only_red).startswith("needs-code")
+
+
 def test_a_huge_folder_is_refused(ask):
     assert ask({f"{at}.py": "" for at in range(5001)}).startswith("too-large")
 

@@ -33,12 +33,12 @@ def refusal(case, tmp_path, **options):
     return caught.value
 
 
-@pytest.mark.parametrize("name", ["history", "stacked", "sides", "saving"])
+@pytest.mark.parametrize("name", ["history", "stacked", "sides", "saving", "keys", "modules"])
 def test_they_are_traced_with_their_arguments_and_state(name, trained, tmp_path):
     case = trained(name)
     error = refusal(case, tmp_path, code=None)
     assert (error.code, "--code" in error.message, "--after" in error.message) == ("needs-code", True, True)
-    artifact = case.convert(tmp_path / "out", strict=name != "sides")
+    artifact = case.convert(tmp_path / "out", strict=name not in ("sides", "keys"))
     for policy_id in case.facts["spaces"]:
         case.assert_matches(rlexport.load(artifact, policy=policy_id), policy_id)
 
@@ -91,6 +91,10 @@ def test_after_one_that_cannot_be_traced_the_filter_is_kept(trained, tmp_path):
 
 def test_one_that_mixes_episodes_is_refused(trained, tmp_path):
     assert "does not answer as its trace does" in refusal(trained("centred"), tmp_path).message
+
+
+def test_one_that_mixes_agents_is_refused(trained, tmp_path):
+    assert "It uses other agents" in refusal(trained("team"), tmp_path).message
 
 
 def test_after_one_that_sees_all_agents_each_has_its_own_space(trained, tmp_path):

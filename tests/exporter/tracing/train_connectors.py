@@ -31,11 +31,14 @@ CASES = {
     "learning": (DISCRETE, lambda: [connectors.Learning()], list),
     "saving": (DISCRETE, lambda: [connectors.Saving()], list),
     "twice": (DISCRETE, lambda: [connectors.Saving(), connectors.Saving()], list),
-    "applies": (DISCRETE, lambda: [connectors.Applies(np.tanh)], list),
+    "applies": (DISCRETE, lambda: [connectors.Applies(np.cumsum)], list),
     "idle": (DISCRETE, lambda: [connectors.Idle()], list),
     "spectrum": (DISCRETE, lambda: [connectors.Spectrum(), MeanStdFilter()], list),
     "centred": (DISCRETE, lambda: [connectors.Centred()], list),
     "sides": ({"left": DISCRETE, "right": DISCRETE}, lambda: [connectors.BySide()], list),
+    "keys": ({1: DISCRETE, 2: DISCRETE}, lambda: [connectors.ByKey()], list),
+    "modules": ({"left": DISCRETE, "right": DISCRETE}, lambda: [connectors.ByModule()], list),
+    "team": ({"left": DISCRETE, "right": DISCRETE}, lambda: [connectors.TeamMean()], list),
     "rivals": (
         {"left": DISCRETE, "right": DISCRETE},
         lambda: [connectors.Rivals(), FlattenObservations(multi_agent=True, agent_ids=["left"])],
@@ -58,7 +61,9 @@ def make(name, spaces, observing, acting):
         .debugging(seed=1)
     )
     if is_team:
-        config.multi_agent(policies=set(spaces), policy_mapping_fn=lambda agent, *_, **__: agent)
+        config.multi_agent(
+            policies=set(map(str, spaces)), policy_mapping_fn=lambda agent, *_, **__: str(agent)
+        )
     algo = config.build_algo()
     algo.env_runner.sample(num_timesteps=50)  # The filters learn from this.
     if name == "stacked":
@@ -66,7 +71,7 @@ def make(name, spaces, observing, acting):
     algo.save_to_path(Path(name, "run").resolve())
     shutil.copy(connectors.__file__, name)
     episodes = module_answers.answers(algo, script)
-    pairs = spaces if is_team else {"default_policy": spaces}
+    pairs = {str(agent): pair for agent, pair in spaces.items()} if is_team else {"default_policy": spaces}
     record.write_case(name, "run", "PPO", "torch", [], pairs, episodes, code="connectors.py")
 
 

@@ -48,7 +48,9 @@ _CLASS = re.compile(
     r"(?:contrib/)?(?:Default|AIR)?(\w+?)(?:Trainer|Agent|(?:TF[12]?|Tf|Torch)?(?:Policy|RLModule))?"
     r"(?:WithRLModule)?(?:_eager)?(?:_traced)?"
 )
-# Config keys that only one algorithm has, for runs whose files name none.
+# A bare name is that of RLlib's registry. The algorithms that left RLlib are in packages such as rllib_a2c.
+_RLLIBS = re.compile(r"ray\.|rllib_|[^.]*$")
+# Config keys that only one algorithm has, or it and those above it, for runs whose files name none.
 _BY_CONFIG = {
     "rollouts_used": "ARS",
     "episodes_per_batch": "ES",
@@ -59,7 +61,6 @@ _BY_CONFIG = {
     "actor_hiddens": "DDPG",
     "burn_in": "R2D2",
     "num_atoms": "DQN",
-    "use_kl_loss": "APPO",
     "kl_target": "PPO",
     "vtrace": "IMPALA",
     "beta": "MARWIL",
@@ -100,20 +101,19 @@ def identify(context: Context) -> str:
     acts_as = known_name(stored.class_name)
     if trained_by in _REFUSED and acts_as not in FAMILIES:
         return _supported(trained_by)
-    if acts_as:
-        # Policies are shared: A2C's is named after A3C, and BC's after MARWIL.
-        return _supported(
-            trained_by if trained_by and FAMILIES.get(trained_by) == FAMILIES.get(acts_as) else acts_as
-        )
+    # Policies are shared: A2C's is named after A3C, and BC's after MARWIL.
+    if acts_as and not (trained_by and FAMILIES.get(trained_by) == FAMILIES.get(acts_as)):
+        trained_by = acts_as
     algorithm = _supported(trained_by or _guess(context))
     if (
         stored.class_name
+        and not (acts_as and _RLLIBS.match(stored.class_name))
         and stored.class_name != stored.module_class
         and context.checkpoint.layout != "rlmodule"
     ):
         context.notes.assume(
             f"The policy's class, {brief(stored.class_name)}, is not RLlib's own. It is assumed to choose its "
-            f"actions as {algorithm}'s does.",
+            f"actions as {algorithm}'s does, which `rlexport verify --against` can check.",
             f"--set algorithm={algorithm}",
         )
     return algorithm
@@ -122,6 +122,8 @@ def identify(context: Context) -> str:
 def _guess(context: Context) -> str:
     stored = context.stored
     by_config = next((name for key, name in _BY_CONFIG.items() if key in stored.config), None)
+    if by_config == "PPO" and "vtrace" in stored.config:
+        by_config = "APPO"
     if "worker" not in context.checkpoint.state_keys and isinstance(stored.weights, np.ndarray):
         return "ARS" if by_config == "ARS" else "ES"
     if by_config and stored.config_kind == "merged":

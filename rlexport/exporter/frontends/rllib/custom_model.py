@@ -86,6 +86,7 @@ def custom_network(
         weights=stored.weights,
         spare=_spare_tensors(context, framework),
         has_one_model=_has_one_model(context),
+        recorded_classes=sorted(set().union(*_recorded_classes(context).values())),
         config=config,
         custom=custom,
         module_class=stored.module_class or "",
@@ -160,14 +161,22 @@ def _spare_tensors(context: Context, framework: str) -> str:
 
 def _has_one_model(context: Context) -> bool:
     """Return whether a class that the user names can only be meant for this policy's."""
-    names = set()
+    return all(len(names) == 1 for names in _recorded_classes(context).values())
+
+
+def _recorded_classes(context: Context) -> dict[str, set[str]]:
+    """Return, for each part of a model, what the policies that are converted call its class."""
+    found: dict[str, set[str]] = {}
     for policy_id in context.options.policies or context.checkpoint.policies:
         stored = context.checkpoint.policies[policy_id]
-        model = stored.config.get("model")
-        custom = class_name(model.get("custom_model")) if isinstance(model, dict) else None
-        if custom or stored.module_class:
-            names.add((custom, stored.module_class, stored.catalog_class))
-    return len(names) <= 1
+        parts = [("RLModule", stored.module_class), ("Catalog", stored.catalog_class)]
+        for section in map(stored.config.get, ("model", *_SECTIONS[0])):
+            options = section if isinstance(section, dict) else {}
+            parts += [(option, class_name(options.get(option))) for option in _CLASS_OPTIONS]
+        for part, name in parts:
+            if name:
+                found.setdefault(part, set()).add(name)
+    return found
 
 
 def _model_node(feature: Feature) -> Node:

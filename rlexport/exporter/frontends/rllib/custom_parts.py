@@ -91,5 +91,14 @@ def refuse_custom_parts(context: Context) -> None:
                 connector.name,
                 "\nOr take the module's own actions: --set module_to_env_connector=null",
             )
+    runner = class_name(context.settings.get("env_runner_cls", None))
+    if runner and not runner.startswith(
+        ("ray.rllib.env.", "ray.rllib.evaluation.", _STOCK, "ray.rllib.offline.")
+    ):
+        notes.assume(
+            f"The run sampled with its own EnvRunner, {brief(runner, 160)}. It is assumed to leave observations and "
+            "actions as they are, which `rlexport verify --against` can check.",
+            "--set env_runner_cls=null",
+        )
     if not (stored.module_class or stored.is_migrated) and exploration(context) not in EXPLORATIONS:
         unsupported("exploration", exploration(context))

@@ -180,6 +180,8 @@ def _request(
         team_spaces=msgspec.to_builtins(team) if team.get(agent or "") == (observed, acted) else {},
         module=context.policy_id if agents else None,
         given=plain_value(given, prefix[:-1]),
+        agent_ids=plain_value(context.checkpoint.agent_ids, "agents"),
+        modules=[*context.checkpoint.policies, *context.checkpoint.unread_policies] if agents else [],
     )
 
 
@@ -203,7 +205,8 @@ def _trace(context: Context, request: ConnectorRequest, what: str, advice: str) 
             is_final = error.code in ("unsupported", "mismatch")
             message = f"{what} can't be traced: {error.message}" if is_final else error.message
             found = Error(error.code, f"{message}\n{advice}")
-        context.traces[own if isinstance(found, Error) or found.shows_agent else shared] = found
+        is_own = isinstance(found, Error) or found.shows_agent or found.shows_module
+        context.traces[own if is_own else shared] = found
     if isinstance(found, Error):
         raise found
     if found.shows_agent:

@@ -177,7 +177,10 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
         )
     has_code = any(map(is_traced, converted)) or bool(traces)
     if (options.code or (options.python and options.wrappers is None)) and not has_code:
-        warnings.warn("--code and --python have no effect: these policies are RLlib's own.", stacklevel=2)
+        warnings.warn(
+            "--code and --python have no effect: these policies' models and connectors are RLlib's own.",
+            stacklevel=2,
+        )
     source = Source(
         checkpoint=model_name(checkpoint.path.resolve()),
         layout=checkpoint.layout,

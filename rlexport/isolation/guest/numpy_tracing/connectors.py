@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import inspect
+import pickle
 import sys
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
+from unittest import mock
 
 import numpy as np
 
@@ -27,6 +29,7 @@ from .tracer import Tracer, as_result, by_space
 
 _SIDE_BY_SIDE = 3  # Episodes in one live call, so that a connector that mixes them shows.
 _EPISODE_STEPS = 16
+_MOST_TEAMMATES = 32
 _MODULE_OUTPUTS = ("action_dist_inputs", "action_logp", "vf_preds", "state_out", "embeddings")
 
 
@@ -50,6 +53,8 @@ class ConnectorRequest:
     is_scaled: bool = False  # Whether a later connector makes `actions_for_env` of `actions`.
     only_space: bool = False
     given: dict[str, Any] = field(default_factory=dict)  # The arguments of --set.
+    agent_ids: dict[str, Any] = field(default_factory=dict)  # Those that are no text, by their text.
+    modules: list[str] = field(default_factory=list)  # All of a multi-agent run.
 
 
 @dataclass
@@ -58,11 +63,10 @@ class TracedConnector:
 
     space: dict[str, Any]  # That the code declares for its result.
     assumptions: list[tuple[str, str]] = field(default_factory=list)
-    unrecorded: list[str] = field(
-        default_factory=list
-    )  # The constructor's arguments that got their defaults.
+    unrecorded: list[str] = field(default_factory=list)  # The arguments that got their defaults.
     program: Program | None = None
     edits_batch: bool = False  # Whether the result is in the batch, and the episode keeps what it had.
+    shows_module: bool = False  # Whether it computes something else for another module.
     shows_agent: bool = False
     ray_version: str | None = None
 
@@ -71,7 +75,9 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
     """`draw` gives a list of samples for each of some spaces."""
     code = open_code(request.code, needs_tensorflow=False)
     kind = code.find_class("ConnectorV2" if request.column else "Preprocessor", request.name)
-    values = revive([request.arguments, request.positional, request.state, request.given], code)
+    values = revive(
+        [request.arguments, request.positional, request.state, request.given, request.agent_ids], code
+    )
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         make = partial(_Connector if request.column else _Preprocessor, request, kind, *values)
@@ -88,6 +94,9 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
             samples = draw(spaces)
             result.program.episodes = step.record(*samples)
             _require_saved(make(), samples, result.program.episodes, step)
+            if isinstance(step, _Connector) and request.agents:
+                step.require_alone(*samples)
+                step.note_whose(result)
     code.raise_caught_failure()
     result.assumptions, result.ray_version = code.assumptions, sys.modules["ray"].__version__
     return result
@@ -95,20 +104,11 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
 
 def _require_saved(twin: Any, samples: Any, episodes: list[list[RecordedCall]], first: Any) -> None:
     """Refuse code whose answers hang on values that the checkpoint lacks: random ones, or ones that it learns."""
-
-    def answers(recorded: list[list[RecordedCall]]) -> list[bytes]:
-        return [
-            np.asarray(leaf).tobytes()
-            for calls in recorded
-            for call in calls
-            for leaf in call.outputs.values()
-        ]
-
     is_connector = isinstance(twin, _Connector)
     advice = "Save them with `get_state` and `set_state`, and train again." if is_connector else "Seed them."
     if is_connector:
         twin.kept = first.kept
-    if answers(twin.record(*samples)) != answers(episodes):
+    if _answers(twin.record(*samples)) != _answers(episodes):
         raise Refusal(
             "no-weights",
             f"Two copies of {twin.name} give different answers, so it draws random values when it is made, and "
@@ -116,7 +116,7 @@ def _require_saved(twin: Any, samples: Any, episodes: list[list[RecordedCall]], 
         )
     if is_connector:
         twin.explore(*samples)
-        if answers(twin.record(*samples)) != answers(episodes):
+        if _answers(twin.record(*samples)) != _answers(episodes):
             raise Refusal(
                 "no-weights",
                 f"{twin.name} answers differently after it has explored, so it learns values in training that "
@@ -161,8 +161,11 @@ class _Connector:
         positional: Any,
         state: Any,
         given: dict[str, Any],
+        agent_ids: dict[str, Any],
     ) -> None:
-        self._request, self._agent = request, next(iter(request.agents), None)
+        self._request, self._module = request, request.module
+        self._agents = {agent_ids.get(name, name): name for name in request.agents}  # With their text.
+        self._agent = next(iter(self._agents), None)
         self._observed, self._acted = to_gym(request.observation_space), to_gym(request.action_space)
         live, self.unrecorded = build(kind, positional, arguments, given)
         self._live, self._state, self.name, self._explores = live, state, kind.__name__, False
@@ -190,14 +193,16 @@ class _Connector:
 
     def _for_all(self, space: dict[str, Any], side: int) -> Any:
         known = self._request.team_spaces
-        spaces = {agent: known[agent][side] if agent in known else space for agent in self._request.agents}
+        spaces = {
+            agent: known[name][side] if name in known else space for agent, name in self._agents.items()
+        }
         return to_gym({"type": "Dict", "spaces": spaces} if spaces else space)
 
     def _tells_agents_apart(self) -> bool:
         """Return whether it declares different results for agents that have the same observation space."""
         taken = self._for_all(self._request.observation_space, 0)
         declared = getattr(self._live.observation_space, "spaces", None)
-        alike = [agent for agent in self._request.agents if taken[agent] == self._observed]
+        alike = [agent for agent in self._agents if taken[agent] == self._observed]
         return isinstance(declared, dict) and any(
             declared.get(agent, self.space) != self.space for agent in alike
         )
@@ -226,6 +231,35 @@ class _Connector:
         self.kept = self._observed
         return self._trace(result)
 
+    def note_whose(self, result: TracedConnector) -> None:
+        """Trace it for the other agents and modules, to see whether one trace will do for all.
+
+        Their ids also reach the code through the batch's keys.
+        """
+
+        def differs(name: str, value: Any) -> bool:
+            with mock.patch.object(self, name, value), suppress(Escape, Refusal):
+                return pickle.dumps(self._trace(TracedConnector(result.space)).operations) != own
+            return True
+
+        own = pickle.dumps(self._trace(TracedConnector(result.space)).operations)
+        known = self._request.team_spaces
+        spaces = known.get(self._agents[self._agent])
+        alike = [agent for agent, name in self._agents.items() if known.get(name) == spaces]
+        result.shows_agent = result.shows_agent or any(differs("_agent", agent) for agent in alike[1:])
+        result.shows_module = any(differs("_module", module) for module in self._request.modules)
+
+    def require_alone(self, observations: list[Any], actions: list[Any]) -> None:
+        """Refuse a connector that answers differently once other agents are in the episode."""
+        rows = [(observation, action, 0.0) for observation, action in zip(observations, actions)]
+        others = list(self._agents)[1 : 1 + _MOST_TEAMMATES]
+        for script in (rows[at : at + 4] for at in range(0, len(rows), 4)):
+            for alone, together in zip(self._play([script]), self._play([script], others)):
+                if _answers([alone[: len(together)]]) != _answers([together]):
+                    raise Refusal(
+                        "unsupported", "It uses other agents, and an artifact acts for one at a time."
+                    )
+
     def _trace(self, result: TracedConnector) -> Program:
         request, tracer, places = self._request, Tracer(), set()
         is_observing = request.column == "obs"
@@ -233,10 +267,10 @@ class _Connector:
         def call(given: Any) -> Any:
             in_episode = given if is_observing and not request.is_in_batch else None
             spaces = {"observations": self.kept, "actions": self._acted}
-            episode = Episode(tracer, in_episode, spaces, self._agent, request.module)
-            key = ("episode", self._agent, request.module) if request.agents else ("episode",)
+            episode = Episode(tracer, in_episode, spaces, self._agent, self._module)
+            key = ("episode", self._agent, self._module) if request.agents else ("episode",)
             batch = _Batch({} if in_episode is not None else {request.column: {key: [given]}})
-            episodes = [TeamEpisode(episode, self._agent) if request.agents else episode]
+            episodes = [TeamEpisode({self._agent: episode}) if request.agents else episode]
             batch = self._call(
                 batch, episodes, Forbidden("calls the RLModule"), Forbidden("uses `shared_data`")
             )
@@ -288,8 +322,11 @@ class _Connector:
             episodes += self._play([group[at::_SIDE_BY_SIDE] for at in range(min(_SIDE_BY_SIDE, len(group)))])
         return episodes
 
-    def _play(self, scripts: list[list[Any]]) -> list[list[RecordedCall]]:
-        """Record the live connector on real episodes side by side, until one ends or it raises."""
+    def _play(self, scripts: list[list[Any]], others: Sequence[Any] = ()) -> list[list[RecordedCall]]:
+        """Record the live connector on real episodes side by side, until one ends or it raises.
+
+        The agents `others` take part in the first episode, with drawn observations and actions.
+        """
         request, is_observing = self._request, self._request.column == "obs"
         names = {"agent_id": self._agent, "module_id": request.module} if request.agents else {}
         episodes = [
@@ -302,15 +339,13 @@ class _Connector:
             (item.id_, self._agent, request.module) if request.agents else (item.id_,) for item in episodes
         ]
         calls: list[list[RecordedCall]] = [[] for _ in scripts]
+        mates = {agent: self._teammate(agent, episodes[0].id_) for agent in others}
         with suppress(Exception, Escape):
             for rows in map(copy.deepcopy, zip(*scripts)):
                 inputs = []
                 for episode, (observation, action, reward) in zip(episodes, rows):
                     episode.multi_agent_episode_id = episode.id_ if request.agents else None
-                    if len(episode.observations):
-                        episode.add_env_step(observation, action, reward)
-                    else:
-                        episode.add_env_reset(observation)
+                    _step(episode, observation, action, reward)
                     inputs.append(
                         {"given": observation if is_observing else action, **self._history(episode)}
                     )
@@ -318,7 +353,12 @@ class _Connector:
                 if request.is_in_batch or not is_observing:
                     batch[request.column] = {key: [item["given"]] for key, item in zip(keys, inputs)}
                 recorded = [nests.flatten(copy.deepcopy(item)) for item in inputs]
-                batch = self._call(batch, episodes, None, {})
+                for mate in mates.values():
+                    _step(mate, mate.observation_space.sample(), mate.action_space.sample(), 1.0)
+                    drawn = mate.get_observations(-1) if is_observing else mate.action_space.sample()
+                    batch.get(request.column, {})[keys[0][0], mate.agent_id, request.module] = [drawn]
+                played = [TeamEpisode({self._agent: episodes[0], **mates})] if mates else episodes
+                batch = self._call(batch, played, None, {})
                 for own, episode, key, given in zip(calls, episodes, keys, recorded):
                     found = self._in(batch, key)
                     found = episode.get_observations(-1) if found is None else found
@@ -326,6 +366,19 @@ class _Connector:
                         RecordedCall(given, nests.flatten({"result": by_space(np.array, found, self.space)}))
                     )
         return [own for own in calls if own]
+
+    def _teammate(self, agent: Any, episode_id: str) -> Any:
+        own = [self._request.observation_space, self._request.action_space]
+        observed, acted = map(to_gym, self._request.team_spaces.get(self._agents[agent], own))
+        observed.seed(0)
+        acted.seed(0)
+        return rllib("env.single_agent_episode:SingleAgentEpisode")(
+            observation_space=observed,
+            action_space=acted,
+            agent_id=agent,
+            module_id=self._module,
+            multi_agent_episode_id=episode_id,
+        )
 
     def _history(self, episode: Any) -> dict[str, Any]:
         agos = range(1, min(len(episode), MAX_LOOKBACK) + 1)
@@ -335,6 +388,19 @@ class _Connector:
             "actions": {ago: episode.get_actions(-ago) for ago in agos},
             "rewards": {ago: episode.get_rewards(-ago) for ago in agos},
         }
+
+
+def _step(episode: Any, observation: Any, action: Any, reward: float) -> None:
+    if len(episode.observations):
+        episode.add_env_step(observation, action, reward)
+    else:
+        episode.add_env_reset(observation)
+
+
+def _answers(episodes: list[list[RecordedCall]]) -> list[bytes]:
+    return [
+        np.asarray(leaf).tobytes() for calls in episodes for call in calls for leaf in call.outputs.values()
+    ]
 
 
 def _fit_to_this_ray(connector: Any) -> None:

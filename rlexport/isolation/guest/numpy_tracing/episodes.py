@@ -141,11 +141,11 @@ class _Column:
 class TeamEpisode:
     """A multi-agent episode that only RLlib's own iterator may open, since an artifact sees one agent at a time."""
 
-    def __init__(self, episode: Episode, agent: Any) -> None:
+    def __init__(self, episodes: dict[Any, Any]) -> None:
         self._members = {
-            "agent_episodes": {agent: episode},
-            "agent_ids": {agent},
-            "get_agents_that_stepped": lambda: {agent},
+            "agent_episodes": episodes,
+            "agent_ids": set(episodes),
+            "get_agents_that_stepped": lambda: set(episodes),
         }
 
     @property  # type: ignore[misc]

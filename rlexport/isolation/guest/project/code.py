@@ -46,9 +46,10 @@ class Ambiguous(Refusal):
 
 
 class Code:
-    """The user's code. Nothing of it runs before `open`."""
+    """The user's code. Nothing of it runs before `open`. `recorded` are the names of all the classes wanted."""
 
-    def __init__(self, sources: list[str]) -> None:
+    def __init__(self, sources: list[str], recorded: Iterable[str] = ()) -> None:
+        self._recorded = list(recorded)
         importlib.invalidate_caches()
         sys.path.append(os.getcwd())
         self.sources = [_source(text) for text in sources]
@@ -142,8 +143,9 @@ class Code:
         may_be_any = "." not in key[1] if is_only is None else is_only
         if len(named) == 1 and may_be_any:
             return named[0]  # type: ignore[no-any-return]
-        same = [item for item in named if item.__name__ == last]
+        same = self._without_namesakes([item for item in named if item.__name__ == last], key[1])
         classes, failures = (same, []) if same else self._called(base, key[1])
+        classes = self._without_namesakes(classes, key[1])
         if not (classes or failures) and may_be_any and "." not in key[1]:
             classes, failures = (named, []) if named else self.subclasses(base)
         classes = [item for item in classes if item in named] or classes
@@ -166,6 +168,22 @@ class Code:
             f"{self.text} has no {base} subclass that is {_wanted(recorded)}. Give the project's folder, or "
             "the file that defines it, with --code.",
         )
+
+    def _without_namesakes(self, classes: list[Any], recorded: str) -> list[Any]:
+        """Where another policy's class has the same name, keep those whose file agrees more with this module."""
+
+        def agreement(item: Any, name: str) -> int:
+            run = run_of(sys.modules[item.__module__])
+            return _agreement(Symbol(run.path if run else None, ""), name.rpartition(".")[0])
+
+        last = recorded.rpartition(".")[2]
+        rivals = [name for name in self._recorded if name != recorded and name.endswith(f".{last}")]
+        return [
+            item
+            for item in classes
+            if "." not in recorded
+            or all(agreement(item, recorded) > agreement(item, name) for name in rivals)
+        ]
 
     def find(self, recorded: str) -> Any:
         """Return the one class or function that has this dotted name in the user's code, or None."""

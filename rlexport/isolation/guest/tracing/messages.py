@@ -40,6 +40,7 @@ class TraceRequest:
     spare: str = "$^"  # A pattern for the stored tensors that the model need not have.
     policy_id: str = ""
     family: str = ""
+    recorded_classes: list[str] = field(default_factory=list)  # Of all the policies that are converted.
     has_one_model: bool = True  # Whether a class that the user names can only be meant for this policy.
     custom: dict[str, str | None] = field(default_factory=dict)  # Each custom class's name, by config key.
     module_class: str = ""

@@ -21,7 +21,7 @@ from .traceable import TraceableModel
 
 
 def main(request: TraceRequest) -> TraceResult:
-    code = Code(request.code)
+    code = Code(request.code, request.recorded_classes)
     try:
         traced = _trace_policy(request, code)
         code.raise_caught_failure()

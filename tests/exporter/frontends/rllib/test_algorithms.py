@@ -36,3 +36,14 @@ def test_the_training_statistics_give_a_stated_guess(statistics, algorithm):
     )
     assert identify(context) == algorithm
     assert [item.settle for item in context.notes.assumptions] == [f"--set algorithm={algorithm}"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "algorithm"), [("use_kl_loss kl_target", "PPO"), ("kl_target vtrace", "APPO")]
+)
+def test_ppo_and_appo_share_keys(keys, algorithm):
+    policy = StoredPolicy({}, dict.fromkeys(keys.split(), True), "merged")
+    assert (
+        identify(open_context(Checkpoint(Path(), "policy", {"p": policy}), "p", ConvertOptions()))
+        == algorithm
+    )

@@ -27,6 +27,24 @@ def test_a_policy_class_of_the_users_is_an_assumption(tmp_path):
         SOURCE.assert_matches(rlexport.load(rlexport.convert(checkpoint, tmp_path / "model")))
 
 
+def test_a_class_of_the_users_with_rllibs_name_is_an_assumption_too(tmp_path):
+    checkpoint = edited(
+        tmp_path, lambda state: state["policy_spec"].update(policy_class="mine.PPOTorchPolicy")
+    )
+    with pytest.warns(UserWarning, match="'mine.PPOTorchPolicy', is not RLlib's own"):
+        rlexport.convert(checkpoint, tmp_path / "model")
+
+
+def test_an_env_runner_of_the_users_is_an_assumption(tmp_path):
+    checkpoint = edited(tmp_path, env_runner_cls="<class 'mine.Runner'>")
+    with pytest.warns(UserWarning, match="its own EnvRunner, 'mine.Runner'"):
+        rlexport.convert(checkpoint, tmp_path / "model")
+    settled = rlexport.convert(
+        checkpoint, tmp_path / "settled", settings={"env_runner_cls": None}, strict=True
+    )
+    SOURCE.assert_matches(rlexport.load(settled))
+
+
 def test_a_module_alone_may_have_had_connectors(converted):
     (assumption,) = policy_spec(converted("2.61.0-ppo-torch-module-only"))["assumptions"]
     assert assumption["settle"] == "--set env_to_module_connector=null"

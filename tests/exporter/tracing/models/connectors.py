@@ -166,3 +166,29 @@ class DeadZone(ConnectorV2):
 
     def change(self, action, *_):
         return np.where(np.abs(action) < 0.05, 0, action[::-1] * 3)
+
+
+class ByKey(ConnectorV2):
+    """Mirrors what the agent 2 sees. It learns whose observation it is from the batch's key alone."""
+
+    def __call__(self, *, batch, episodes, **_):
+        for episode in self.single_agent_episode_iterator(episodes):
+            self.add_batch_item(batch, "obs", episode.get_observations(-1), episode)
+        for (_, agent, _), items in batch.get("obs", {}).items():
+            items[:] = [-item if agent == 2 else item for item in items]
+        return batch
+
+
+class ByModule(SingleAgentObservationPreprocessor):
+    def preprocess(self, observation, episode):
+        return -observation if episode.module_id == "right" else observation
+
+
+class TeamMean(ConnectorV2):
+    def __call__(self, *, batch, episodes, **_):
+        for game in episodes:
+            team = list(self.single_agent_episode_iterator([game]))
+            for episode in team:
+                mean = sum(other.get_observations(-1) for other in team) / len(team)
+                self.add_batch_item(batch, "obs", episode.get_observations(-1) + mean, episode)
+        return batch

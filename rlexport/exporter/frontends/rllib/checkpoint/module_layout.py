@@ -200,6 +200,7 @@ def _add_agent_spaces(checkpoint: Checkpoint, pipeline: Pipeline) -> bool:
     observations, actions = map(dict_members, pipeline.spaces)
     if observations is None or actions is None or observations.keys() != actions.keys():
         return False
+    checkpoint.agent_ids = {agent_id(agent): agent for agent in observations if not isinstance(agent, str)}
     for agent in observations:
         with suppress(Error):  # The module of an agent with an unsupported space has that problem itself.
             checkpoint.agent_spaces[agent_id(agent)] = (

@@ -36,7 +36,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.specs import (
 )
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint, StoredPolicy
 from rlexport.exporter.frontends.rllib.checkpoint.weights import policy_from_state
-from rlexport.exporter.safe_load.stubs import Stub, class_name
+from rlexport.exporter.safe_load.stubs import Stub, class_name, short_name
 
 # What only the building of a model reads. Other options are read from the policy as it acts.
 _MODEL_OPTIONS = ("model", "policy_model", "policy_model_config", "actor_hidden_activation")
@@ -104,7 +104,11 @@ def _take_built_options(policy: StoredPolicy, name: str, config: dict[str, Any])
     spec = {str(key): item for key, item in specs.items()}[name] if isinstance(specs, dict) else None
     if isinstance(spec, str):  # It was not serializable.
         return
-    built = overridden(config, read_config(read_policy_spec(spec).config))
+    declared = read_policy_spec(spec)
+    # A policy's own file has only the bare name of any class that is called as one of RLlib's.
+    if short_name(class_name(declared.policy_class) or "") == policy.class_name:
+        policy.class_name = class_name(declared.policy_class)
+    built = overridden(config, read_config(declared.config))
     built = {key: built[key] for key in _MODEL_OPTIONS if key in built and key in policy.config}
     if isinstance(built.get("model"), dict):  # Q-learning's policies set this one themselves.
         built["model"] = {key: item for key, item in built["model"].items() if key != "no_final_linear"}

@@ -108,6 +108,9 @@ class Checkpoint:
     unread_policies: list[str] = field(default_factory=list)  # The others, where the path named one module.
     # Multi-agent RLModule checkpoints: the environment's (observation, action) spaces by agent id.
     agent_spaces: dict[str, tuple[Space, Space]] = field(default_factory=dict)
+    agent_ids: dict[str, Any] = field(
+        default_factory=dict
+    )  # Those that are no text, as stored, by their text.
     # The keys of the outer pickle, of the worker's state and of the training counters. They date a file
     # that records no release, and hint at its algorithm.
     state_keys: frozenset[str] = frozenset()
