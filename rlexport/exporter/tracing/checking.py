@@ -15,7 +15,7 @@ from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Space, leaves
 from rlexport.formats.spaces.sampling import uniform, varied
 from rlexport.formats.spec import Graph, Tensor
-from rlexport.isolation.guest.tracing.messages import RecordedStep
+from rlexport.isolation.guest.tracing.messages import RecordedStep, TraceResult
 from rlexport.isolation.guest.tracing.nests import Path
 from rlexport.runtime.engines.onnx_runtime import Session
 from rlexport.runtime.probes import TOLERANCE, row_differences
@@ -97,10 +97,9 @@ class _Fault(NamedTuple):
 def check_trace(
     outputs: dict[Path, Node],
     inputs: dict[Path, Node],
-    episodes: list[list[RecordedStep]],
+    result: TraceResult,
     feed: Callable[[list[int]], dict[Path, Array]],
     graph: ir.Graph,
-    has_no_branches: bool,
 ) -> None:
     """Refuse a trace that does not give the live model's answers, with the observation and the likeliest cause.
 
@@ -120,6 +119,8 @@ def check_trace(
         return _difference(singly, step.outputs, len(step.rows))
 
     def cause(row: int, number: int) -> str:
+        if row in result.tied_rows:
+            return _ties(graph)
         if number > 1:
             return (
                 f"Its first step is right, so rounding errors may grow in its state. Otherwise: {other_cause}"
@@ -136,7 +137,7 @@ def check_trace(
         runner = NodeRunner(outputs)
     except Error as error:
         raise does_not_run(error) from error
-    other_cause = _operator_or_branch(graph, has_no_branches)
+    episodes, other_cause = result.episodes, _operator_or_branch(graph, result.graph.has_no_branches)
     alone = {steps[0].rows[0]: steps[0].outputs for steps in episodes if len(steps[0].rows) == 1}
     for steps in episodes:
         state: dict[Path, Array] = {}
@@ -157,6 +158,16 @@ def check_trace(
                 f"{_observation(feed([steps[0].rows[fault.row]]))}. A server batches unrelated requests, so each row "
                 "must stand alone. Look for a mean, a norm or attention over the batch's axis.",
             )
+
+
+def _ties(graph: ir.Graph) -> str:
+    lines = user_lines(node for node in graph if node.op_type == "TopK")
+    place = f" at {'; '.join(lines[:_SHOWN_LINES])}" if lines else ""
+    return (
+        f"That observation has ties for topk{place}, or it is unsorted, and torch defines no order for either. Write "
+        "`x.sort(dim=-1, descending=largest, stable=True).indices[..., :k]` in its place, which takes the first among "
+        "equals. The weights still fit, and where nothing ties, a sorted topk gave the same."
+    )
 
 
 def _operator_or_branch(graph: ir.Graph, has_no_branches: bool) -> str:

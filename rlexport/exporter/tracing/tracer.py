@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
-from rlexport.errors import Error
+from rlexport.errors import Error, listing
 from rlexport.exporter.graph.lowering import in_order
 from rlexport.exporter.graph.nodes import Node, apply, graph_input, literal, weight
 from rlexport.exporter.graph.passes import simplify
@@ -18,7 +18,13 @@ from rlexport.exporter.tracing.checking import check_trace, draw_samples
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Space
 from rlexport.isolation.guest.tracing import nests
-from rlexport.isolation.guest.tracing.messages import ExportedGraph, TraceRequest, TraceResult
+from rlexport.isolation.guest.tracing.messages import (
+    SAMPLER,
+    SAMPLER_COLUMNS,
+    ExportedGraph,
+    TraceRequest,
+    TraceResult,
+)
 from rlexport.isolation.guest.tracing.nests import Path
 from rlexport.isolation.launcher import call_guest
 from rlexport.storage.paths import StrPath
@@ -37,6 +43,11 @@ def in_worker(module: str, python: StrPath | None) -> Tracer:
         return result
 
     return tracer
+
+
+def sampler_inputs() -> dict[str, Node]:
+    """Return inputs for the columns that only RLlib's sampler has. `trace` lets no output depend on them."""
+    return {key: graph_input(f"{SAMPLER}.{key}", (), dtype) for key, dtype in SAMPLER_COLUMNS.items()}
 
 
 def trace(
@@ -74,12 +85,31 @@ def trace(
         path: graph_input(f"input.{at}", array.shape[1:], array.dtype.name)
         for at, (path, array) in enumerate(by_size[1].items())
     }
-    check_trace(outputs_for(free), free, episodes, feed, graph, exported.has_no_branches)
+    checked = _without_sampler(outputs_for(free), free)
+    check_trace(checked, free, result, feed, graph)
     state = {path: memory(tensor_name("model", path[1:]), array) for path, array in initial_state.items()}
-    outputs = outputs_for(nodes | state)
+    outputs = {path: node for path, node in outputs_for(nodes | state).items() if path in checked}
     for path, node in state.items():
         node.next = outputs.pop(path)
     return outputs, result
+
+
+def _without_sampler(outputs: dict[Path, Node], inputs: Mapping[Path, Node]) -> dict[Path, Node]:
+    """Return the outputs without a value that needs one of the sampler's columns, and refuse any other that does."""
+
+    def needed(nodes: list[Node]) -> list[str]:
+        used = set(in_order(nodes, {}))
+        return [path[1] for path, node in inputs.items() if path[0] == SAMPLER and node in used]
+
+    acting = {path: node for path, node in outputs.items() if path != ("value",)}
+    if keys := needed(list(acting.values())):
+        raise Error(
+            "unsupported",
+            f"The model's answer depends on {listing(keys)} in its input_dict, which RLlib's sampler gives and an "
+            "artifact does not have. Compute that in the model: keep a step count in its state, take the reward from "
+            "'prev_rewards', or fix an agent's index. The weights still fit.",
+        )
+    return acting if needed(list(outputs.values())) else outputs
 
 
 def _from_tensorflow(exported: ExportedGraph) -> bytes:

@@ -55,3 +55,9 @@ def test_each_operator_gives_torchs_answer(operators):
         is_close = np.isclose(found, expected, rtol=1e-4, atol=1e-4).all(1)
         wrong |= {name for name, close in zip(names, is_close, strict=True) if not close}
     assert not wrong
+
+
+def test_ties_are_named_with_their_line(tmp_path):
+    """The advice is the operator "stable sort"."""
+    with pytest.raises(rlexport.Error, match=r"ties for topk at .*operators\.py, line .*stable=True"):
+        convert(tmp_path, ["topk of ties"], runpy.run_path(str(SOURCE))["WIDTH"])

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from rlexport.errors import Error, listing
+from rlexport.exporter.frontends.rllib.acting_copies import acting_copies
 from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Container
 from rlexport.exporter.frontends.rllib.context import Context, Network
@@ -23,13 +24,13 @@ from rlexport.exporter.graph.nodes import Node, cast, flatten, reshape
 from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import Feature, Features, members, space_of
 from rlexport.exporter.safe_load.stubs import class_name
-from rlexport.exporter.tracing.tracer import in_worker, trace
+from rlexport.exporter.tracing.tracer import in_worker, sampler_inputs, trace
 from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
 from rlexport.formats.spec import Layer
 from rlexport.isolation.guest.configs import NAME, OBJECT, SPACE
 from rlexport.isolation.guest.project.code import DEFAULTS_WERE_USED
 from rlexport.isolation.guest.tracing import nests
-from rlexport.isolation.guest.tracing.messages import Member, TraceRequest, TraceResult
+from rlexport.isolation.guest.tracing.messages import SAMPLER, Member, TraceRequest, TraceResult
 
 _TRACED_FAMILIES = ("actor-critic", "policy-gradient", "dqn", "simple-q", "sac")
 _MODULE_DISTRIBUTIONS: dict[str | None, ActionDistribution] = {
@@ -72,6 +73,7 @@ def custom_network(
     custom: dict[str, str | None] = {}
     if not stored.module_class:
         nodes["previous_action"] = _previous_action(context, space)
+        nodes[SAMPLER] = sampler_inputs()
         shared = settings.get("vf_share_layers")  # PPO once had its own, which overrode the model's.
         config["model"]["vf_share_layers"] = (
             shared if isinstance(shared, bool) else settings.flag("model.vf_share_layers")
@@ -107,6 +109,8 @@ def custom_network(
     if stored.container:
         _add_container(request, stored.container)
         request.policy_ids = [*context.checkpoint.policies, *context.checkpoint.unread_policies]
+    if stored.module_class:
+        request.inference_only, request.guesses_copy = acting_copies(context)
     outputs, result = trace(in_worker("trace", context.options.python), request, nodes, spaces)
     _take_notes(context, result)
     return _network(outputs, _MODULE_DISTRIBUTIONS.get(result.distribution, distribution), space)
@@ -232,6 +236,12 @@ def _take_notes(context: Context, result: TraceResult) -> None:
         notes.assume(
             "Nothing records the model's config, so the code got RLlib's defaults for all that --set does not give.",
             "--set model.custom_model=NAME",
+        )
+    if result.depends_on_copy:
+        notes.assume(
+            "The module acts otherwise when it is built for inference only, and no config says how it acted. It is "
+            "assumed to be built so, as an EnvRunner's is unless a MultiRLModuleSpec lists it in a multi-agent run.",
+            "--set inference_only=true",
         )
     note_environment(context, result.assumptions, result.ray_version)
     in_module = context.stored.module_class or context.stored.is_migrated

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from ..errors import Refusal
 from ..project import Code
 from . import nests
 from .messages import TraceRequest
+from .module_copies import saved_tensors
 from .module_specs import module_spec
 from .traceable import as_array
 
 
-def build_container(request: TraceRequest, code: Code, inference_only: bool) -> ContainedPolicy:
+def build_container(request: TraceRequest, code: Code, inference_only: Collection[str]) -> ContainedPolicy:
     try:
         spec_class = importlib.import_module("ray.rllib.core.rl_module.multi_rl_module").MultiRLModuleSpec
     except ImportError:
@@ -30,7 +32,8 @@ def build_container(request: TraceRequest, code: Code, inference_only: bool) -> 
     options: dict[str, Any] = {
         class_key: code.find_class("RLModule", request.container_class),
         specs_key: {
-            name: module_spec(item, code, inference_only, None) for name, item in request.members.items()
+            name: module_spec(item, code, name in inference_only, None)
+            for name, item in request.members.items()
         },
     }
     if request.container_config:
@@ -60,14 +63,16 @@ class ContainedPolicy(torch.nn.Module):  # type: ignore[misc]
             self._is_checked = True
         return self._own_output(self._container.forward_inference({self._request.policy_id: batch}))
 
-    def forward_exploration(self, batch: dict[str, Any]) -> Any:
-        return self._own_output(self._container.forward_exploration({self._request.policy_id: batch}))
+    def forward_exploration(self, batch: dict[str, Any], **options: Any) -> Any:
+        return self._own_output(
+            self._container.forward_exploration({self._request.policy_id: batch}, **options)
+        )
 
     def make_target_networks(self) -> None:
         """Add them to each module that saved more tensors than it has."""
         for name, module in self._modules.items():
             saved = sum(key.startswith(f"{name}.") for key in self._request.weights)
-            if hasattr(module, "make_target_networks") and saved > len(module.state_dict()):
+            if hasattr(module, "make_target_networks") and saved > len(saved_tensors(module)):
                 module.make_target_networks()
 
     def _own_output(self, outputs: Any) -> Any:

@@ -7,6 +7,14 @@ from typing import Any
 
 from .nests import Flat, Path
 
+# What the old stack's sampler gives a ModelV2 that reads it, and no artifact has, with each one's type.
+# They are traced as inputs under SAMPLER, which shows whether an answer depends on one.
+SAMPLER = "sampler"
+SAMPLER_COLUMNS = {
+    **dict.fromkeys(("t", "eps_id", "unroll_id", "agent_index"), "int64"),
+    **dict.fromkeys(("rewards", "dones", "terminateds", "truncateds"), "float32"),
+}
+
 
 @dataclass
 class Member:
@@ -46,6 +54,8 @@ class TraceRequest:
     module_class: str = ""
     catalog_class: str = ""
     model_space: dict[str, Any] = field(default_factory=dict)  # After the connectors.
+    inference_only: list[str] = field(default_factory=list)  # The modules that act with that flag, by id.
+    guesses_copy: bool = False  # Whether that is a guess.
     preprocessed: bool = False
     sees_previous_step: bool = True  # Whether a ModelV2's batch has the previous action and reward.
     wrapped: bool = False  # Whether RLlib's Atari wrappers took the preprocessor's place.
@@ -81,5 +91,7 @@ class TraceResult:
     episodes: list[list[RecordedStep]]  # The live model's answers.
     depends_on_mode: bool  # Whether it answers otherwise in training mode.
     distribution: str | None  # For an RLModule, the built-in one by which it acts and explores.
+    depends_on_copy: bool = False  # Whether a guess of `inference_only` changes an answer.
+    tied_rows: list[int] = field(default_factory=list)  # The samples whose answer depends on topk's order.
     ray_version: str | None = None  # Where RLlib built the model.
     assumptions: list[tuple[str, str]] = field(default_factory=list)  # As `Code.assumptions`.

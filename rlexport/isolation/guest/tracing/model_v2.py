@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import importlib
 import inspect
+from collections.abc import Container
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Callable, Dict, Tuple
 
@@ -13,7 +15,7 @@ from ..errors import Refusal
 from ..project import Code
 from ..spaces import to_gym
 from . import nests
-from .messages import TraceRequest
+from .messages import SAMPLER, SAMPLER_COLUMNS, TraceRequest
 from .traceable import TraceableModel
 
 _Forward = Callable[[Dict[str, Any], Any, Any], Tuple[Any, Any]]
@@ -25,8 +27,20 @@ class _Batch(dict):  # type: ignore[type-arg]
 
     is_training = False
 
+    def __init__(self, columns: dict[str, Any], read: set[str]) -> None:
+        super().__init__(columns)
+        self.read = read
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return super().get(key, default)
+
     def copy(self, shallow: bool = True) -> _Batch:
-        return _Batch(self)
+        return _Batch(self, self.read)
 
 
 def build(request: TraceRequest, code: Code) -> TraceableModel:
@@ -48,16 +62,28 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
         model = forward = ModelCatalog.get_model_v2(*spaces, outputs, config["model"], framework=framework)
     _require_plain_views(model)
 
+    wanted: set[str] | None = None
+
+    def call(inputs: dict[str, Any], keys: Container[str], read: set[str]) -> tuple[Any, Any]:
+        inputs = nests.apply(lambda item: item, inputs)  # Models change the containers that they are given.
+        state, lengths = list(inputs["state"]), _lengths(inputs["obs"], framework)
+        columns = {"obs": inputs["obs"], "is_training": False}
+        if request.sees_previous_step:
+            columns.update(prev_actions=inputs["previous_action"], prev_rewards=inputs["reward"])
+            columns.update((key, item) for key, item in inputs[SAMPLER].items() if key in keys)
+            columns.update((f"state_in_{at}", item) for at, item in enumerate(state))
+            columns.update({"seq_lens": lengths} if state else {})
+        return forward(_Batch(columns, read), state, lengths)
+
     def step(inputs: dict[str, Any]) -> dict[str, Any]:
-        batch = _Batch(
-            obs=inputs["obs"],
-            prev_actions=inputs["previous_action"],
-            prev_rewards=inputs["reward"],
-            is_training=False,
-        )
-        for key in () if request.sees_previous_step else _PREVIOUS:
-            del batch[key]
-        dist_inputs, state = forward(batch, list(inputs["state"]), _lengths(inputs["obs"], framework))
+        nonlocal wanted
+        read = set() if wanted is None else wanted
+        # As a policy does, offer each of the sampler's columns once, and keep those that are read.
+        if wanted is None:
+            with suppress(Exception):  # With rewards there, it may look for a training batch's other columns.
+                call(inputs, SAMPLER_COLUMNS, read)
+        dist_inputs, state = call(inputs, read, set())
+        wanted = read  # Only now, since the model may reject a sample before it has read them.
         action = distribution(dist_inputs, model).deterministic_sample() if distribution else None
         return {"dist_inputs": dist_inputs, "state": state, "action": action}
 

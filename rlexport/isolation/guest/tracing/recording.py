@@ -52,11 +52,19 @@ class Recorder:
 
     def agrees_with(self, other: Any) -> bool:
         """Return whether that model, run now, answers as this one does."""
-        for row in self._rows[:_COMPARED_ROWS]:
-            ours, theirs = self._model.run(self.inputs([row])), other.run(self.inputs([row]))
-            if not all(np.allclose(ours[path], theirs[path], 1e-5, 1e-7, equal_nan=True) for path in ours):
-                return False
-        return True
+        return all(
+            _agree(self._model.run(self.inputs([row])), other.run(self.inputs([row])))
+            for row in self._rows[:_COMPARED_ROWS]
+        )
+
+    def changed_rows(self, episodes: list[list[RecordedStep]]) -> list[int]:
+        """Return the samples to which, each by itself, the model now gives other answers than the recorded ones."""
+        singles = [steps[0] for steps in episodes if len(steps[0].rows) == 1]
+        return [
+            step.rows[0]
+            for step in singles
+            if not _agree(step.outputs, self._model.run(self.inputs(step.rows)))
+        ]
 
     def _prepare(self, inputs: nests.Flat) -> None:
         self._model.prepare(inputs)
@@ -90,3 +98,7 @@ class Recorder:
             path: outputs[path].reshape(rows, *initial.shape).astype(initial.dtype)
             for path, initial in self.initial_state.items()
         }
+
+
+def _agree(ours: nests.Flat, theirs: nests.Flat) -> bool:
+    return all(np.allclose(ours[path], theirs[path], 1e-5, 1e-7, equal_nan=True) for path in ours)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from .messages import Member, TraceRequest
 from .module_specs import module_spec
 from .traceable import TraceableModel
 
+if TYPE_CHECKING:
+    from .module_copies import Copies
+
 _LOG_STD_LIMIT = "log_std_clip_param_const"
+_SAMPLED_STEPS = (1, 10**9)  # An EnvRunner gives its count when it explores, and a module may anneal by it.
 _DISTRIBUTIONS = {
     **dict.fromkeys(("TorchCategorical", "TorchMultiCategorical", "TorchDiagGaussian"), "gaussian"),
     "TorchSquashedGaussian": "squashed-gaussian",
@@ -23,7 +28,8 @@ _DISTRIBUTIONS = {
 def build(request: TraceRequest, code: Code) -> TraceableModel:
     import torch
 
-    model = _closest_build(request, code)
+    copies = _copies(request, code)
+    model, critic = copies.acting, copies.saved
     initial_state = model.get_initial_state()
     is_first = True
 
@@ -46,7 +52,7 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
                 "action_dist_inputs or actions, and actions_for_env is not supported.",
             )
         if is_first:
-            traceable.distribution, is_first = _distribution(model, found, batch(inputs)), False
+            traceable.distribution, is_first = _distribution(model, found, lambda: batch(inputs)), False
         dist_inputs, action = found.get("action_dist_inputs"), found.get("actions")
         if action is None and not traceable.distribution:
             action = (
@@ -61,33 +67,45 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
         return {"dist_inputs": dist_inputs, "action": action, "state": found.get("state_out")}
 
     def value(inputs: dict[str, Any]) -> Any:
-        if hasattr(model, "compute_values"):
-            return model.compute_values(batch(inputs))
-        return model.forward_exploration(batch(inputs))["vf_preds"]
+        if hasattr(critic, "compute_values"):
+            return critic.compute_values(batch(inputs))
+        return critic.forward_exploration(batch(inputs))["vf_preds"]
+
+    def restore(tensors: dict[str, Any]) -> None:
+        copies.restore(tensors)
+        traceable.initial_state = model.get_initial_state()  # It may be learned.
 
     # What a container gives its modules' critics, only its Learner knows.
     has_value = request.family == "actor-critic" and not request.container_class
-    traceable = TraceableModel(model, step, value if has_value else None, initial_state)
+    traceable = TraceableModel(copies.layers, step, value if has_value else None, initial_state)
+    traceable.tensors, traceable.restore = copies.tensors, restore
     return traceable
 
 
-def _closest_build(request: TraceRequest, code: Code) -> Any:
-    """Return the build whose tensors' names differ least from the stored ones.
+def _copies(request: TraceRequest, code: Code) -> Copies:
+    """Build the copy that acts, and the one that was saved, whose tensors' names differ least from the stored ones.
 
     A mismatch then names the real gap.
     """
-    stored = set(request.weights)
-    builds = [_construct(request, code, inference_only=False)]
-    own = set(builds[0].state_dict())
+    from .module_copies import Copies, has_acting_copy, saved_tensors
+
+    stored, everyone = set(request.weights), {request.policy_id, *request.members}
+    builds = [_construct(request, code, ())]
+    own, light = set(saved_tensors(builds[0])), None
     if own - stored:  # An EnvRunner's copy may have been saved.
-        builds.append(_construct(request, code, inference_only=True))
+        light = _construct(request, code, everyone)
+        builds.append(light)
     if stored - own and hasattr(builds[0], "make_target_networks"):  # Or a Learner's.
-        builds.append(_construct(request, code, inference_only=False))
+        builds.append(_construct(request, code, ()))
         builds[-1].make_target_networks()
-    return min(builds, key=lambda model: len(stored ^ set(model.state_dict())))
+    saved = min(builds, key=lambda model: len(stored ^ set(saved_tensors(model))))
+    if saved is light or not (request.inference_only and has_acting_copy()):
+        return Copies(saved, saved)
+    return Copies(saved, _construct(request, code, request.inference_only))
 
 
-def _construct(request: TraceRequest, code: Code, inference_only: bool) -> Any:
+def _construct(request: TraceRequest, code: Code, inference_only: Collection[str]) -> Any:
+    """Build the policy's module or container. `inference_only` has the ids of the modules that get that flag."""
     if request.container_class:
         from .container import build_container
 
@@ -100,7 +118,9 @@ def _construct(request: TraceRequest, code: Code, inference_only: bool) -> Any:
             request.model_space,
             request.action_space,
         )
-        model = module_spec(member, code, inference_only, is_only=request.has_one_model).build()
+        model = module_spec(
+            member, code, request.policy_id in inference_only, is_only=request.has_one_model
+        ).build()
     if not any(name.endswith(_LOG_STD_LIMIT) for name in request.weights):
         _remove_log_std_limits(model)
     return model
@@ -114,16 +134,20 @@ def _remove_log_std_limits(model: Any) -> None:
             part.clip_log_std = False
 
 
-def _distribution(model: Any, found: dict[str, Any], batch: dict[str, Any]) -> str | None:
+def _distribution(model: Any, found: dict[str, Any], batch: Callable[[], dict[str, Any]]) -> str | None:
     """Return the built-in distribution by which the module both acts and explores, if there is one."""
     if "actions" in found:
         return None
     logits = found["action_dist_inputs"]
-    explored = model.forward_exploration(batch)
-    if "actions" in explored or "action_dist_inputs" not in explored:
-        return None
-    if not np.allclose(explored["action_dist_inputs"].detach(), logits.detach(), equal_nan=True):
-        return None
+    for steps in _SAMPLED_STEPS:
+        try:
+            explored = model.forward_exploration(batch(), t=steps)
+        except TypeError:  # Early EnvRunners give no `t`, so their modules need not take it.
+            explored = model.forward_exploration(batch())
+        if "actions" in explored or "action_dist_inputs" not in explored:
+            return None
+        if not np.allclose(explored["action_dist_inputs"].detach(), logits.detach(), equal_nan=True):
+            return None
     kinds = set()
     for maker in (model.get_inference_action_dist_cls, model.get_exploration_action_dist_cls):
         kinds |= _kinds(maker().from_logits(logits))

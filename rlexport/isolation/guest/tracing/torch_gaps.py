@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from itertools import accumulate
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 from unittest import mock
 
 import torch
@@ -23,7 +23,15 @@ _IS_OLD = int(torch.__version__.partition(".")[0]) < 2
 _BOUNDS_EACH_NORM = bool(
     torch.cosine_similarity(torch.full((1, 1), 0.1), torch.full((1, 1), 0.1), 1, 0.1) > 0.5
 )
+_DIVISION_FLOORS = bool(torch.tensor(-1) // 2 == -1)  # Before torch 1.13, `//` rounds towards zero.
 _Function = Callable[..., Any]
+
+
+class Ranked(NamedTuple):
+    """What `sort` and `topk` return."""
+
+    values: Any
+    indices: Any
 
 
 @contextmanager
@@ -102,7 +110,7 @@ def _replace_functions(stack: ExitStack) -> None:
             for owner in [place for place in places if hasattr(place, name)]:
                 replaced[getattr(owner, name)] = stand_in
                 stack.enter_context(mock.patch.object(owner, name, _as_method(stand_in)))
-            if places is owners and name != "squeeze" and hasattr(torch.Tensor, name + "_"):
+            if places is owners and name not in _NOT_COPIED and hasattr(torch.Tensor, name + "_"):
                 stack.enter_context(mock.patch.object(torch.Tensor, name + "_", _in_place(stand_in)))
     if _IS_OLD:
         return
@@ -175,6 +183,60 @@ def _logaddexp(input: Any, other: Any) -> Any:
 
 def _trunc(input: Any) -> Any:
     return torch.where(input < 0, input.ceil(), input.floor()) if input.is_floating_point() else input
+
+
+def _divide_down(input: Any, other: Any) -> tuple[Any, Any]:
+    """Return the floored quotient and the remainder, from `fmod` as torch has them.
+
+    The exporter's `//` rounds towards zero, and its other forms floor a rounded quotient: 1 / 0.1 is 10, not 9.
+    """
+    kind = torch.result_type(input, other)
+    x, y = (
+        item.to(kind) if torch.is_tensor(item) else torch.tensor(item, dtype=kind) for item in (input, other)
+    )
+    if not kind.is_floating_point:
+        return _DIV(x, y, rounding_mode="floor"), _REMAINDER(x, y)
+    rest = torch.fmod(x, y)
+    is_over = (rest != 0) & ((rest < 0) != (y < 0))
+    quotient = torch.where(y == 0, _DIV(x, y), _DIV(x - rest, y).round() - is_over.to(kind))
+    return quotient, torch.where(is_over, rest + y, rest)
+
+
+def _is_size(value: Any) -> bool:
+    """Return whether a value may be an axis's size, which is a tensor while it is traced."""
+    if not torch.is_tensor(value):
+        return isinstance(value, int) and value >= 0
+    return value.dim() == 0 and value.dtype == torch.int64 and bool(value >= 0)
+
+
+def _floor_divide(input: Any, other: Any) -> Any:
+    """Divide, and leave sizes to the exporter, which must know some of them as constants."""
+    if _is_size(input) and _is_size(other):
+        return _FLOOR_DIVIDE(input, other)
+    return _divide_down(input, other)[0]
+
+
+def _remainder(input: Any, other: Any) -> Any:
+    is_real = torch.result_type(input, other).is_floating_point
+    return _divide_down(input, other)[1] if is_real else _REMAINDER(input, other)
+
+
+def _div(input: Any, other: Any, **options: Any) -> Any:
+    is_floored = options.get("rounding_mode") == "floor" and torch.result_type(input, other).is_floating_point
+    return _divide_down(input, other)[0] if is_floored else _DIV(input, other, **options)
+
+
+def _diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+    size = int(input.shape[-1])
+    steps = torch.arange(size + abs(offset))
+    is_diagonal = steps[None] - steps[:, None] == offset
+    by_row = input.index_select(input.dim() - 1, (steps + min(offset, 0)).clamp(0, size - 1)).unsqueeze(-1)
+    return _movedim(torch.where(is_diagonal, by_row, torch.zeros_like(by_row)), (-2, -1), (dim1, dim2))
+
+
+def _sort(*arguments: Any, stable: bool = False, **options: Any) -> Ranked:
+    """Sort without the word `stable`, which the exporter does not know. What it writes is always stable."""
+    return Ranked(*_SORT(*arguments, **options))
 
 
 def _squeeze(plain: _Function, input: Any, *axes: Any, **options: Any) -> Any:
@@ -319,16 +381,28 @@ def _unflatten(input: Any, dim: int, sizes: Any) -> Any:
 _PLAIN: dict[str, Any] = {
     name: getattr(torch, name, None) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")
 }
+_DIV, _FLOOR_DIVIDE, _REMAINDER, _SORT = torch.div, torch.floor_divide, torch.remainder, torch.sort
+_NOT_COPIED = ("squeeze", "div", "divide")  # Their in-place forms are not a copy of the stand-in's result.
+_DIVISIONS: dict[str, _Function] = {
+    **dict.fromkeys(("div", "divide"), _div),
+    **dict.fromkeys(("floor_divide", "__floordiv__"), _floor_divide),
+    **dict.fromkeys(("remainder", "__mod__"), _remainder),
+    "__ifloordiv__": _in_place(_floor_divide),
+    "__imod__": _in_place(_remainder),
+}
 # Of torch, torch.special and tensors, wherever this release has them.
 _FUNCTIONS: dict[str, _Function] = {
     **{name: partial(_by_onnx, name) for name in _PLAIN},
     **{f"arc{name[1:]}": partial(_by_onnx, name) for name in ("asinh", "acosh", "atanh")},
+    **(_DIVISIONS if _DIVISION_FLOORS else {}),
+    "argsort": lambda *arguments, **options: _sort(*arguments, **options).indices,
     "atan2": _atan2,
     "arctan2": _atan2,
     "cdist": _cdist,
     "cosine_similarity": _cosine_similarity,
     "cumprod": _cumprod,
     "deg2rad": lambda input: _real(input) * (math.pi / 180),
+    "diag_embed": _diag_embed,
     "diff": _diff,
     "erfc": lambda input: 1 - _real(input).erf(),
     "exp2": lambda input: 2.0 ** _real(input),
@@ -338,6 +412,7 @@ _FUNCTIONS: dict[str, _Function] = {
     "logaddexp": _logaddexp,
     "nanmean": _nanmean,
     "rad2deg": lambda input: _real(input) * (180 / math.pi),
+    "sort": _sort,
     "squeeze": partial(_squeeze, torch.squeeze),
     "take_along_dim": _take_along_dim,
     "trunc": _trunc,

@@ -6,7 +6,10 @@ import inspect
 import io
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Callable
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,7 +20,7 @@ from . import nests
 from .messages import ExportedGraph, TraceRequest
 from .stacks import user_line
 from .torch_branches import refuse_branches
-from .torch_gaps import exporter_gaps_filled
+from .torch_gaps import Ranked, exporter_gaps_filled
 from .traceable import TraceableModel, as_array, weights_mismatch
 
 _OPSETS = range(18, 8, -1)
@@ -28,7 +31,7 @@ class TorchModel:
         torch.manual_seed(seed)
         torch.set_num_threads(1)
         self.traceable, self._request = build(), request
-        _load(self.traceable.model, request.weights, request.spare)
+        _load(self.traceable, request.weights, request.spare)
         self.traceable.model.eval()
 
     def prepare(self, inputs: nests.Flat) -> None:
@@ -60,6 +63,14 @@ class TorchModel:
             graph.onnx = _export(step, tuple(_tensors(inputs).values()), graph.inputs, graph.outputs)
         return graph
 
+    @contextmanager
+    def ordering_ties(self) -> Iterator[None]:
+        """Have `topk` take the first among equals, as ONNX does."""
+        with mock.patch.object(torch, "topk", _first_topk), mock.patch.object(
+            torch.Tensor, "topk", _first_topk
+        ):
+            yield
+
     def depends_on_mode(self, inputs: nests.Flat) -> bool:
         """Return whether dropout or batch statistics change the answer. This spoils the model, so it comes last."""
         before = self.run(inputs)[("dist_inputs",)]
@@ -75,24 +86,36 @@ class TorchModel:
         return self.traceable.call(self._request.samples, typed)
 
 
+def _first_topk(
+    input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **names: Any
+) -> Any:
+    dim = names.get("axis", dim)
+    scores = input.detach().double().numpy()
+    order = torch.from_numpy(np.argsort(-scores if largest else scores, dim, "stable")).narrow(dim, 0, k)
+    return Ranked(input.gather(dim, order), order)
+
+
 def _tensors(inputs: nests.Flat) -> nests.Flat:
     return {path: torch.from_numpy(array.copy()) for path, array in inputs.items()}
 
 
-def _load(model: Any, stored: dict[str, Any], spare: str) -> None:
-    own = model.state_dict()
+def _load(traceable: TraceableModel, stored: dict[str, Any], spare: str) -> None:
+    own = (traceable.tensors or traceable.model.state_dict)()
     weights = {name: array for name, array in stored.items() if name in own or not re.fullmatch(spare, name)}
-    problems = [f"the checkpoint lacks {name!r}" for name in own if name not in weights]
+    problems = [
+        f"the checkpoint lacks {name!r}" for name in own if name not in weights and own[name] is not None
+    ]
     problems += [f"the model lacks {name!r}" for name in weights if name not in own]
     for name, array in weights.items():
         is_lazy = type(own.get(name)).__name__.startswith("Uninitialized")
-        if name in own and not is_lazy and tuple(own[name].shape) != array.shape:
+        if not is_lazy and hasattr(own.get(name), "shape") and tuple(own[name].shape) != array.shape:
             problems.append(
                 f"{name!r} is {array.shape} in the checkpoint and {tuple(own[name].shape)} in the model"
             )
     if problems:
         raise weights_mismatch(problems)
-    model.load_state_dict({name: torch.from_numpy(np.array(array)) for name, array in weights.items()})
+    restore = traceable.restore or traceable.model.load_state_dict
+    restore({name: torch.from_numpy(np.array(array)) for name, array in weights.items()})
 
 
 def _export(step: Any, tensors: tuple[Any, ...], inputs: dict[str, Any], outputs: dict[str, Any]) -> bytes:

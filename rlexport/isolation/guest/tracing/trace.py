@@ -6,6 +6,7 @@ import importlib.util
 import os
 import random
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any, Callable
 
@@ -47,7 +48,18 @@ def _trace_policy(request: TraceRequest, code: Code) -> TraceResult:
     traced = trace(partial(open_model, mode, build, request), request, code)
     if not factory:
         traced.ray_version = sys.modules["ray"].__version__
+        traced.depends_on_copy = request.guesses_copy and _learner_acts_otherwise(request, code, traced)
     return traced
+
+
+def _learner_acts_otherwise(request: TraceRequest, code: Code, traced: TraceResult) -> bool:
+    """Return whether a module that is not built for inference only would have given other answers."""
+    request = replace(request, inference_only=[])
+    model = open_model("torch", partial(rl_module.build, request, code), request, 0)
+    try:
+        return bool(Recorder(model, request).changed_rows(traced.episodes))
+    except Exception:  # A copy that can't act is not the one that did.
+        return False
 
 
 def import_tensorflow(legacy: bool) -> None:
@@ -101,7 +113,16 @@ def trace(
     exported = model.export(recorder.example())
     if exported.graph_def and request.has_tf2onnx:
         exported.onnx, exported.graph_def = tf_to_onnx.main(exported), b""
+    tied_rows = []
+    if b"TopK" in exported.onnx and hasattr(model, "ordering_ties"):
+        with model.ordering_ties():
+            tied_rows = recorder.changed_rows(episodes)
     depends_on_mode = hasattr(model, "depends_on_mode") and model.depends_on_mode(recorder.example())
     return TraceResult(
-        exported, recorder.initial_state, episodes, depends_on_mode, model.traceable.distribution
+        exported,
+        recorder.initial_state,
+        episodes,
+        depends_on_mode,
+        model.traceable.distribution,
+        tied_rows=tied_rows,
     )

@@ -24,6 +24,9 @@ class TraceableModel:
     value: Callable[[dict[str, Any]], Any] | None = None
     initial_state: Any = ()
     distribution: str | None = None  # The built-in one by which an RLModule acts, once a step has shown it.
+    # For a torch model that is not saved by its `state_dict`: what stands in for that, and for `load_state_dict`.
+    tensors: Callable[[], dict[str, Any]] | None = None
+    restore: Callable[[dict[str, Any]], None] | None = None
 
     def call(self, template: dict[str, Any], inputs: nests.Flat) -> nests.Flat:
         def nested() -> Any:

@@ -58,21 +58,21 @@ def play(
     if is_whole and list(folders) != [DEFAULT_ID]:
         spaces = _agent_spaces(pipelines, loader)
         require_restored(entries, list(folders), list(spaces))
-        runner, modules = _multi_agent_runner(config, script, request, folders, spaces, loader)
+        runner = _multi_agent_runner(config, script, request, folders, spaces, loader)
     else:
         require_restored(entries, list(folders), [])
         if len(entries) > 1:
             raise Refusal(
                 "unsupported", "Modules saved without their algorithm are checked singly: use --policy."
             )
-        modules = {entries[0]: _module(folders[entries[0]], loader)}
+        modules = {
+            entries[0]: _module(folders[entries[0]], loader, script, _is_inference_only(config, entries[0]))
+        }
         runner = _single_agent_runner(config, script, request, modules, is_whole)
     for name, folder in pipelines.items():
         getattr(runner, _PIPELINES[name]).restore_from_path(folder)
     for connector in runner._env_to_module.connectors:
         replace(connector, "_update_stats", False)
-    for module in modules.values():
-        _listen(module, script)
     script.rewind()
     with torch.no_grad():
         while True:
@@ -95,15 +95,36 @@ def _begin_after(name: str, config: Any, saved: dict[str, Any]) -> None:
     )
 
 
-def _module(folder: Path, loader: Loader) -> Any:
-    """Load the learner's copy, which has the value head that an EnvRunner's copy drops."""
+def _is_inference_only(config: Any, name: str) -> bool:
+    """Return the `inference_only` with which an EnvRunner builds a module.
+
+    Only a module that a multi-agent run's spec lists keeps a flag of its own.
+    """
+    spec = config._rl_module_spec
+    listed = getattr(spec, "rl_module_specs", None) or getattr(spec, "module_specs", None)
+    is_listed = isinstance(listed, dict) and name in listed and list(config.policies) != [DEFAULT_ID]
+    built = getattr(listed[name], "inference_only", False) if listed and is_listed else True
+    return bool(getattr(config, "inference_only", built))  # The artifact's settings may say.
+
+
+def _module(folder: Path, loader: Loader, script: Script, inference_only: bool) -> Any:
+    """Load the copy that acts, and listen to it. The value is the saved copy's, since the other may drop its head."""
     if not (folder / CONSTRUCTOR).is_file():
-        return lookup("core.rl_module.rl_module:RLModule").from_checkpoint(str(folder)).eval()
+        module = lookup("core.rl_module.rl_module:RLModule").from_checkpoint(str(folder)).eval()
+        return _listen(module, module, script)
     made = loader.file(folder / CONSTRUCTOR)
-    args, kwargs = made["ctor_args_and_kwargs"]
-    module = made["class"](*args, **kwargs)
-    module.restore_from_path(folder)
-    return module.eval()
+    args, kwargs = copy.deepcopy(made["ctor_args_and_kwargs"])
+    module = saved = made["class"](*args, **kwargs)
+    saved.restore_from_path(folder)
+    if inference_only:
+        args, kwargs = made["ctor_args_and_kwargs"]
+        # Before Ray 2.38 an RLModuleConfig holds everything.
+        options = kwargs if "observation_space" in kwargs else vars(args[0] if args else kwargs["config"])
+        options["inference_only"] = True
+        module = made["class"](*args, **kwargs)
+        # A recurrent module turns the flag off again, to keep the critic whose state the value needs.
+        module.set_state(saved.get_state(inference_only=getattr(module, "inference_only", True)))
+    return _listen(module.eval(), saved.eval(), script)
 
 
 def _pipeline_folders(restored: Restored, config: Any) -> dict[str, Path]:
@@ -179,8 +200,8 @@ def _multi_agent_runner(
     folders: dict[Any, Path],
     spaces: dict[Any, Any],
     loader: Loader,
-) -> tuple[Any, dict[str, Any]]:
-    """Return the runner and its modules: only those that are played, since a scripted one may need code."""
+) -> Any:
+    """Return the runner with only the modules that are played, since a scripted one may need code."""
     given = request["spaces"]
     spaces = spaces or {
         agent: given[entry] for entry in given for agent in request["agents"][entry] or [entry]
@@ -195,7 +216,13 @@ def _multi_agent_runner(
     played = dict.fromkeys(episode["module"] for episode in script.episodes)
     require_restored(list(played), list(folders), [])
     is_contained = _has_own_container(config)
-    modules = {} if is_contained else {name: _module(folders[name], loader) for name in played}
+    modules = (
+        {}
+        if is_contained
+        else {
+            name: _module(folders[name], loader, script, _is_inference_only(config, name)) for name in played
+        }
+    )
     if 0 < len(modules) < len(folders):
         _keep_only(config, modules)
     config.env = registered(MultiAgentReplay, script, spaces)
@@ -205,7 +232,7 @@ def _multi_agent_runner(
         runner.module.add_module(name, module, override=True)
     if is_contained:
         _restore_container(runner.module, folders, script)
-    return runner, modules
+    return runner
 
 
 def _has_own_container(config: Any) -> bool:
@@ -278,14 +305,14 @@ def _agent_and_module(
     return agent, served[agent][0] if stated and served[agent] and entry not in served[agent] else entry
 
 
-def _listen(module: Any, script: Script) -> None:
+def _listen(module: Any, critic: Any, script: Script) -> Any:
     forward = module.forward_inference
 
     def hear_and_return(batch: Any, **kwargs: Any) -> Any:
         seen = copy.deepcopy(batch)
         output = forward(batch, **kwargs)
         scores = getattr(module, "compute_q_values", None) or getattr(module, "_qf", None)
-        value = getattr(module, "compute_values", None) or getattr(module, "_compute_values", None)
+        value = getattr(critic, "compute_values", None) or getattr(critic, "_compute_values", None)
         found = output.get("action_dist_inputs")
         script.hear(
             dist_inputs=scores(seen)["qf_preds"] if found is None and scores else found,
@@ -294,6 +321,7 @@ def _listen(module: Any, script: Script) -> None:
         return output
 
     module.forward_inference = hear_and_return
+    return module
 
 
 def _as_sequences(batch: Any) -> Any:

@@ -51,6 +51,18 @@ def squeezed_in_place(x):
     return y @ torch.ones(6, 2)
 
 
+def whole(x):
+    return x.round().long()
+
+
+def divided_in_place(x):
+    quotient, rest, half = whole(x), x.clone(), x.clone()
+    quotient //= 3
+    rest %= 0.1
+    half /= 2
+    return torch.cat([quotient, rest, half], 1)
+
+
 FUNCTIONS = {
     "atan2": lambda x: torch.atan2(x[:, :3], x[:, 3:]),
     "atan2 on the axes": lambda x: x.sign()[:, :, None].atan2(x.sign()[:, None]),
@@ -89,6 +101,22 @@ FUNCTIONS = {
     "trunc": lambda x: x.trunc(),
     "frac": lambda x: x.frac(),
     "floor division": lambda x: torch.div(x, 2, rounding_mode="floor"),
+    "// of integers": lambda x: torch.cat([whole(x) // 3, whole(x) // -2, 7 // (whole(x) * 2 + 1)], 1),
+    "// of int32": lambda x: torch.floor_divide(whole(x).int(), 3) + whole(x).int().floor_divide(-4),
+    "// of floats": lambda x: torch.cat(
+        [x // 0.1, x // -2, whole(x) // 1.5, x.div(0.1, rounding_mode="floor")], 1
+    ),
+    "// of sizes": lambda x: x.split(x.shape[1] // 2, 1)[1][:, : -(-x.shape[1] // 4)],
+    "% of integers": lambda x: torch.cat(
+        [whole(x) % 3, whole(x) % -2, 7 % (whole(x) * 2 + 1), whole(x).fmod(3)], 1
+    ),
+    "% of floats": lambda x: torch.cat([x % 0.1, torch.remainder(x, -0.1), 1 % (x.abs() + 0.1)], 1),
+    "division in place": divided_in_place,
+    "diag_embed": lambda x: torch.diag_embed(x) + grid(x).diag_embed(-3).sum(1),
+    "diag_embed elsewhere": lambda x: torch.diag_embed(grid(x), offset=1, dim1=3, dim2=1),
+    "stable sort": lambda x: x.sign().sort(dim=1, descending=True, stable=True).indices[..., :4],
+    "stable argsort": lambda x: torch.argsort(whole(x), dim=1, stable=True) + whole(x).argsort(axis=1),
+    "topk of equal things": lambda x: x.sign().gather(1, x.sign().topk(2, axis=1)[1]),
     "lerp": lambda x: torch.lerp(x, x.flip(1), 0.3),
     "nan_to_num": lambda x: torch.nan_to_num(x / x, 2.0),
     "maximum": lambda x: torch.maximum(x, -x) + torch.minimum(x, x * 2),
@@ -139,6 +167,8 @@ FUNCTIONS = {
     "as layers": lambda x: nn.LogSigmoid()(x) + nn.AdaptiveMaxPool1d(1)(x[:, None])[:, 0],
     "glu": lambda x: F.glu(x),
 }
+# What torch leaves undefined.
+UNDEFINED = {"topk of ties": lambda x: x.sign().repeat(1, 2).topk(2, largest=False).indices}
 # How to make each layer, and how to call it.
 LAYERS = {
     "GRUCell": (lambda: nn.GRUCell(6, 3), lambda net, x: net(x.tanh(), x[:, :3].tanh())),
@@ -189,7 +219,7 @@ class Operators(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.scale = nn.Parameter(torch.ones(1))
-        self.steps = [FUNCTIONS.get(name) or with_layer(*LAYERS[name]) for name in names]
+        self.steps = [{**FUNCTIONS, **UNDEFINED}.get(name) or with_layer(*LAYERS[name]) for name in names]
 
     def forward(self, x):
         results = [step(x * self.scale).float().reshape(x.shape[0], -1) for step in self.steps]

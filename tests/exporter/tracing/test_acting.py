@@ -1,0 +1,157 @@
+"""A custom model is built, restored and called as RLlib's sampler does it."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlexport
+from tests.cases import assert_same, run_cli
+from tests.exporter.tracing.train_acting import RUNS
+
+pytestmark = pytest.mark.slow
+CODE = Path(__file__).with_name("models") / "acting.py"
+ALONE = {
+    "env_to_module_connector": None,
+    "algorithm": "PPO",
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    command = [sys.executable, Path(__file__).with_name("train_acting.py")]
+    environment = os.environ | {"HOME": str(folder)}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return folder
+
+
+def assert_answers(artifact, run):
+    policy = rlexport.load(artifact)
+    for observation, logits, value in json.loads(run.with_suffix(".json").read_text()):
+        decision = policy.decide(np.float32(observation))
+        assert_same(decision.dist_inputs, logits)
+        assert_same(decision.value, value)
+
+
+def verify(artifact, run):
+    return run_cli("verify", os.fspath(artifact), "--against", run, "--episodes", 1, "--code", CODE)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_env_runners_copy_acts_and_the_learners_gives_the_value(name, trained, tmp_path):
+    artifact = rlexport.convert(trained / name, tmp_path / "out", code=CODE, strict=True)
+    assert_answers(artifact, trained / name)
+    if name != "student":
+        done = verify(artifact, trained / name)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_verify_fails_the_copy_that_did_not_act(trained, tmp_path):
+    source = CODE.read_text().replace("-obs if self.inference_only else obs", "obs")
+    (tmp_path / "acting.py").write_text(source)
+    artifact = rlexport.convert(trained / "student", tmp_path / "out", code=tmp_path / "acting.py")
+    done = verify(artifact, trained / "student")
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+
+
+def test_without_a_config_the_copy_is_an_assumption_where_it_matters(trained, tmp_path):
+    def convert(name, module_id, **settings):
+        saved = trained / name / "learner_group" / "learner" / "rl_module" / module_id
+        alone = shutil.copytree(saved, tmp_path / name, dirs_exist_ok=True)
+        return rlexport.convert(
+            alone, tmp_path / "out", code=CODE, settings=ALONE | settings, strict=True, overwrite=True
+        )
+
+    with pytest.raises(rlexport.Error, match="--set inference_only=true"):
+        convert("team-listed", "team")
+    assert_answers(convert("team-listed", "team", inference_only=False), trained / "team-listed")
+    assert_answers(convert("own-state", "default_policy"), trained / "own-state")
+
+
+def test_a_module_that_anneals_by_the_step_count_cannot_explore(trained, tmp_path):
+    annealing = """
+def explore(self, batch, t=None):
+    logits = self._forward(batch)["action_dist_inputs"]
+    return {"action_dist_inputs": logits if t is None else logits * min(1, t / 1e6)}
+
+Student._forward_exploration = explore
+"""
+    (tmp_path / "acting.py").write_text(CODE.read_text() + annealing)
+    artifact = rlexport.convert(trained / "student", tmp_path / "out", code=tmp_path / "acting.py")
+    with pytest.raises(rlexport.Error, match="explor"):
+        rlexport.load(artifact).episode(explore=True)
+
+
+MODEL_V2 = """
+import torch
+from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
+
+
+class Model(TorchModelV2, torch.nn.Module):
+    def __init__(self, *arguments):
+        TorchModelV2.__init__(self, *arguments)
+        torch.nn.Module.__init__(self)
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+    def get_initial_state(self):
+        return [torch.full((1,), 5.0)]
+
+    def forward(self, batch, state, lengths):
+        self.batch, self.logged = batch, batch.get("eps_id")
+        return batch["obs"][:, :2] * self.scale + ({added}), [state[0] + 1]
+
+    def value_function(self):
+        return self.batch["obs"][:, 0] + ({valued})
+"""
+
+
+def convert_model_v2(folder, added, valued="0"):
+    state = {"default_policy": {"weights": {"scale": np.ones(1, "f")}, "global_timestep": 0}}
+    (folder / "checkpoint-1").write_bytes(
+        pickle.dumps({"worker": pickle.dumps({"state": state, "filters": {}})})
+    )
+    (folder / "model.py").write_text(MODEL_V2.format(added=added, valued=valued))
+    options = {"code": folder / "model.py", "env": "CartPole-v1", "settings": {"algorithm": "PPO"}}
+    return rlexport.load(rlexport.convert(folder / "checkpoint-1", folder / "out", **options))
+
+
+@pytest.mark.filterwarnings("ignore:rlexport assumes")
+@pytest.mark.parametrize(
+    ("added", "keys"),
+    [
+        ('(batch["t"][:, None] == 777) if "t" in batch else 0', "'t'"),
+        ('batch.get("agent_index", torch.zeros(1))[:, None]', "'agent_index'"),
+        (
+            'sum(batch[key][:, None] for key in batch.keys() if key in ("rewards", "dones"))',
+            "'rewards'.*'dones'",
+        ),
+    ],
+)
+def test_an_answer_that_needs_a_column_of_the_sampler_is_refused(added, keys, tmp_path):
+    with pytest.raises(rlexport.Error, match=f"depends on {keys} in its input_dict"):
+        convert_model_v2(tmp_path, added)
+
+
+@pytest.mark.filterwarnings("ignore:rlexport assumes")
+def test_the_batch_has_the_state_and_no_column_that_is_never_read(tmp_path):
+    added = 'batch.get("state_in_0", 0) + 10 * ("seq_lens" in batch) + 100 * ("rewards" in batch)'
+    episode = convert_model_v2(tmp_path, added).episode()
+    for expected in (15, 16):
+        decision = episode.decide(np.zeros(4, "f"))
+        assert_same(decision.dist_inputs, [expected] * 2)
+        assert decision.value == 0
+
+
+@pytest.mark.filterwarnings("ignore:rlexport assumes")
+def test_a_value_that_needs_a_column_of_the_sampler_is_left_out(tmp_path):
+    policy = convert_model_v2(tmp_path, "0", valued='self.batch.get("eps_id", 0)')
+    assert policy.episode().decide(np.zeros(4, "f")).value is None
