@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
@@ -25,7 +24,7 @@ import rlexport
 from benchmarks import models, peers
 from rlexport.formats.codecs import encode_json, encode_msgpack
 from tests.server.zoo import metric
-from tests.servers import eventually, serving
+from tests.servers import eventually, free_port, serving
 
 OURS, FASTAPI, ASYNC, RAY = "rlexport", "FastAPI + ONNX Runtime", "the same, async def", "Ray Serve + RLlib"
 TWO, RECORDING = "rlexport, two workers", "rlexport, recording"
@@ -61,8 +60,7 @@ class Call(NamedTuple):
 
 @contextmanager
 def peer(kind, folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.peers", kind, str(port), folder]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
 

@@ -5,11 +5,12 @@ import pickle
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,6 +77,15 @@ def with_stand_ins(gpus):
     """The variables under which a server has this many stand-in GPUs, and engines that `FATAL` ruins."""
     paths = [str(Path(__file__).with_name("stand_ins")), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(paths), "STAND_IN_GPUS": str(gpus)}
+
+
+def free_port():
+    """For a server that can't take port 0. It lies above Ray's, and below those that the system gives to clients."""
+    while True:
+        port = int(np.random.default_rng().integers(20_000, 32_768))
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def eventually(condition, timeout=30):

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import socket
 import tempfile
 import threading
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import fsspec
 import pytest
+
+from tests.servers import free_port
 
 
 def needs_s3(test):
@@ -79,8 +80,7 @@ def local_s3(*buckets):
     """An S3 server with these empty buckets. In the block, `s3://` means it, for child processes too."""
     import s3fs
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        server = S3(probe.getsockname()[1])
+    server = S3(free_port())
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as empty:
         for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL"):

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 import rlexport
 from tests.cases import assert_same
 from tests.clusters import local_ray
-from tests.servers import FATAL, eventually, with_stand_ins
+from tests.servers import FATAL, eventually, free_port, with_stand_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Ray's own.
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"
@@ -41,8 +40,7 @@ def test_bad_args_are_refused_before_anything_is_deployed(args, cause):
 @pytest.fixture(scope="module")
 def cluster():
     """Ray's address, and a client of Serve's proxy."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with (
         local_ray(cpus=4, gpus=1) as address,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http,
