@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -65,7 +65,8 @@ class StepBatch(NamedTuple):
         )
 
 
-class StepResult(NamedTuple):
+@dataclass(slots=True)
+class StepResult:
     """What the graphs gave, each with a batch axis."""
 
     action_leaves: Sequence[Array]
@@ -78,13 +79,12 @@ class StepResult(NamedTuple):
         return State(before.step + 1, [column[row].copy() for column in self.state], before.episode)
 
     def select(self, rows: slice) -> "StepResult":
-        action_leaves, dist_inputs, state, logp, value = self
         return StepResult(
-            [column[rows] for column in action_leaves],
-            dist_inputs[rows],
-            state and [column[rows] for column in state],
-            logp if logp is None else logp[rows],
-            value if value is None else value[rows],
+            [column[rows] for column in self.action_leaves],
+            self.dist_inputs[rows],
+            self.state and [column[rows] for column in self.state],
+            None if self.logp is None else self.logp[rows],
+            None if self.value is None else self.value[rows],
         )
 
 

@@ -1,5 +1,7 @@
 """Dense layers in 8-bit integers, for ONNX Runtime on the CPU."""
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 
@@ -12,10 +14,29 @@ _LARGEST_WEIGHT = 64
 _DOMAIN = "com.microsoft"
 
 
+class _Dense(NamedTuple):
+    x: ir.Value | None
+    kernel: Array  # Inputs by outputs.
+    biases: list[ir.Value]
+
+
 def quantize_dense_layers(editor: Editor) -> None:
     """Rewrite each wide dense layer, but those that read the observation, whose numbers may differ widely in scale."""
+    layers = _wide_layers(editor)
+    _join_sums(editor, layers)
+    results = {}
+    for node, (x, kernel, biases) in layers.items():
+        results[node] = _product(editor.before(node), x, kernel)
+        for bias in biases:
+            results[node] = editor.add("Add", results[node], bias)
+    for node, y in results.items():  # Only now, since one layer may read another.
+        editor.replace(node, y)
+
+
+def _wide_layers(editor: Editor) -> dict[ir.Node, _Dense]:
     raw = {value for value in editor.graph.inputs if str(value.name).startswith("observation")}
-    for node in list(editor.graph):
+    layers = {}
+    for node in editor.graph:
         if node.op_type not in ("Conv", "Gemm", "MatMul", "Shape") and raw.intersection(node.inputs):
             raw.update(node.outputs)
         if node.op_type not in ("Gemm", "MatMul") or node.inputs[0] in raw:
@@ -27,11 +48,31 @@ def quantize_dense_layers(editor: Editor) -> None:
         if kernel is None or kernel.dtype != np.float32 or kernel.ndim != 2 or not is_plain:
             continue
         if min(kernel.shape) >= _LEAST_WIDTH:
-            y = _product(
-                editor.before(node), node.inputs[0], kernel.T if given.get_int("transB", 0) else kernel
+            kernel = kernel.T if given.get_int("transB", 0) else kernel
+            layers[node] = _Dense(node.inputs[0], kernel, [bias for bias in node.inputs[2:] if bias])
+    return layers
+
+
+def _join_sums(editor: Editor, layers: dict[ir.Node, _Dense]) -> None:
+    """Make one layer of two that are added, as an LSTM's are, which halves the passes over the result."""
+    for node in editor.nodes("Add"):
+        terms = [y for y in node.inputs if y and len(y.uses()) == 1 and not y.is_graph_output()]
+        parts = [part for y in terms if (part := y.producer()) and part in layers]
+        shapes = [editor.shape(y) or [] for y in terms]
+        if len(parts) != 2 or len(shapes[0]) != 2 or shapes[0] != shapes[1]:
+            continue
+        if _are_alike(layers[parts[0]].kernel, layers[parts[1]].kernel):
+            first, second = map(layers.pop, parts)
+            x = editor.before(node).add("Concat", first.x, second.x, axis=1)
+            layers[node] = _Dense(
+                x, np.concatenate([first.kernel, second.kernel]), first.biases + second.biases
             )
-            bias = node.inputs[2] if len(node.inputs) > 2 else None
-            editor.replace(node, y if bias is None else editor.add("Add", y, bias))
+
+
+def _are_alike(*kernels: Array) -> bool:
+    """Return whether they can share their scales. Rounding then costs at most a few times as much, for any input."""
+    sizes = np.array([(np.abs(kernel).max(), np.linalg.norm(kernel)) for kernel in kernels])
+    return bool(np.all(sizes.max(axis=0) <= 2 * sizes.min(axis=0)))
 
 
 def _product(editor: Editor, x: ir.Value | None, kernel: Array) -> ir.Value:

@@ -109,6 +109,26 @@ def test_int8_keeps_rows_apart_and_passes_nan_on():
     assert_same(on_onnxruntime(quantized, [x[:1]])[0], found[:1])
 
 
+@pytest.mark.parametrize(
+    ("rest", "scale", "rows", "products"),
+    [
+        ("y = Add(p, q)", 1, 4, 1),
+        ("s = Add(p, q) r = Gemm(p, w) y = Add(s, r)", 1, 4, 3),
+        ("s = Add(p, q) y = Gemm(s, w)", 1, 4, 2),
+        ("y = Add(p, q)", 100, 4, 2),
+        ("y = Add(p, q)", 1, 1, 2),
+    ],
+)
+def test_int8_joins_added_layers_only_where_they_are_alike(rest, scale, rows, products):
+    inputs = {"x": real(4, 64)}
+    weights = {"w": real(64, 64), "r_": real(80, 64) / scale, "b": real(64), "c": real(64)}
+    (weights if rows == 1 else inputs)["h"] = real(rows, 80) * scale  # A constant row is added to every row.
+    model = model_of(f"p = Gemm(x, w, b) q = Gemm(h, r_, c) {rest}", inputs, weights)
+    quantized, count = edited(model, quantize_dense_layers)
+    (found,), (exact,) = (on_onnxruntime(item, list(inputs.values())) for item in (quantized, model))
+    assert count == products and 0 < row_differences(found, exact).max() < 0.03
+
+
 def test_int8_leaves_a_transformed_convolution_exact():
     model, _ = network((32, 11, 11), (256, 32, 11, 11), "pads=[5,5,5,5]")
     transformed, count = edited(model, fourier.transform_convolutions)

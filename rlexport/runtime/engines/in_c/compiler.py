@@ -11,6 +11,8 @@ from rlexport.errors import Error, brief
 
 # Contraction only fuses a product with its sum, which drops one rounding. Nothing here reorders arithmetic.
 _FLAGS = ("-std=c99", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv")
+# gcc would otherwise read a layer's weights out of order, which is slower. clang ignores this.
+_IN_ORDER = "--param=unroll-jam-max-unroll=0"
 _NATIVE = {"x86_64": ["-march=native"], "aarch64": ["-mcpu=native"]}
 
 
@@ -30,6 +32,7 @@ def compile_c(output: Path, *arguments: str | Path) -> None:
     command = [
         *find_compiler(),
         *_FLAGS,
+        _IN_ORDER,
         *_NATIVE.get(platform.machine(), []),
         *arguments,
         "-o",
