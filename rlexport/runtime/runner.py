@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -110,8 +111,8 @@ class Runner:
         try:
             weights = decode_tensors(bundle.weights, WEIGHTS_FILE) if state_names else {}
             self.initial_state = State(0, [weights[f"initial_{name}"] for name in state_names])
-            self._positions = {
-                name: [self._input_names.index(tensor.name) for tensor in graph.inputs]
+            self._inputs_of = {
+                name: _picker([self._input_names.index(tensor.name) for tensor in graph.inputs])
                 for name, graph in self.spec.graphs.items()
             }
         except (KeyError, ValueError) as error:
@@ -252,10 +253,10 @@ class Runner:
         value: bool,
     ) -> StepResult:
         graph: GraphName = "explore" if explore else "act"
-        found = call(graph, [inputs[at] for at in self._positions[graph]])
+        found = call(graph, self._inputs_of[graph](inputs))
         values = None
         if value and self.has_value:
-            values = call("value", [inputs[at] for at in self._positions["value"]])[0]
+            values = call("value", self._inputs_of["value"](inputs))[0]
         count = len(self._action_makers)
         if explore:
             return StepResult(found[:count], found[count], found[count + 2 :], found[count + 1], values)
@@ -316,6 +317,13 @@ def _read_rewards(rewards: Sequence[Any] | Array | None, steps: Sequence[int], r
         except Error as error:
             raise in_row(rows[at], error) from None
     return column
+
+
+def _picker(positions: list[int]) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    """Return a function that takes the items at these positions. Most graphs take the first few, which is quicker."""
+    if positions == list(range(len(positions))):
+        return itemgetter(slice(len(positions)))
+    return lambda inputs: [inputs[at] for at in positions]
 
 
 def _action_maker(leaf: Leaf) -> Callable[[Array, int], Any]:
