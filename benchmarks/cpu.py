@@ -15,21 +15,25 @@ from benchmarks.clocks import seconds_per_call
 from rlexport.runtime.engines import fourier, onnx_runtime
 from rlexport.runtime.timing import step_call, timed_batch
 
-ROUNDS = 7
-DEFAULT, PLAIN, C, INT8 = (
-    "rlexport",
-    "ONNX Runtime on the graph as it is",
-    "rlexport, engine c",
-    "rlexport, int8",
-)
+ROUNDS = 25
+DEFAULT, PLAIN = "rlexport", "ONNX Runtime on the graph as it is"
+C, INT8, BFLOAT16 = "rlexport, engine c", "rlexport, int8", "rlexport, torch in bfloat16"
+OPTIONS = {
+    C: {"engine": "c"},
+    INT8: {"precision": "int8"},
+    BFLOAT16: {"engine": "torch", "precision": "bfloat16"},
+}
 NUMPY, OPENVINO = "NumPy by hand", "OpenVINO, float32"
 # For a model and a batch size: who runs it, and each target as (who, against whom, the least ratio).
 CASES = {
     ("mlp", 1): ([DEFAULT, C, INT8, NUMPY, OPENVINO], [(C, DEFAULT, 2), (C, NUMPY, 1)]),
     ("lstm", 1): ([DEFAULT, C, INT8, OPENVINO], []),
-    ("lstm", 1024): ([DEFAULT, PLAIN, C, INT8, OPENVINO], [(INT8, PLAIN, 2)]),
-    ("cnn", 1): ([DEFAULT, PLAIN, C, OPENVINO], [(DEFAULT, OPENVINO, 0.95), (DEFAULT, PLAIN, 2)]),
-    ("cnn", 32): ([DEFAULT, PLAIN, OPENVINO], [(DEFAULT, OPENVINO, 0.95), (DEFAULT, PLAIN, 2)]),
+    ("lstm", 1024): ([DEFAULT, PLAIN, C, INT8, BFLOAT16, OPENVINO], [(INT8, PLAIN, 2)]),
+    ("cnn", 1): ([DEFAULT, PLAIN, C, BFLOAT16, OPENVINO], [(DEFAULT, OPENVINO, 0.95), (DEFAULT, PLAIN, 2)]),
+    ("cnn", 32): (
+        [DEFAULT, PLAIN, BFLOAT16, OPENVINO],
+        [(DEFAULT, OPENVINO, 0.95), (DEFAULT, PLAIN, 2), (BFLOAT16, PLAIN, 2)],
+    ),
 }
 
 
@@ -64,9 +68,7 @@ def call_of(who, artifact, rows):
             patch.object(onnx_runtime, "_rows_in_cache", lambda _: rows),
         ):
             return call_of(DEFAULT, artifact, rows)
-    policy = rlexport.load(
-        artifact, threads=1, **{C: {"engine": "c"}, INT8: {"precision": "int8"}}.get(who, {})
-    )
+    policy = rlexport.load(artifact, threads=1, **OPTIONS.get(who, {}))
     if who == NUMPY:
         return numpy_call(policy)
     return openvino_call(artifact, policy, rows) if who == OPENVINO else step_call(policy, rows)
@@ -82,7 +84,9 @@ def main():
             calls = {who: call_of(who, artifact, rows) for who in runners}
             actions = {who: np.ravel(call()) for who, call in calls.items()}
             # Untrained logits lie so close that rounding may flip an action.
-            assert all(np.mean(actions[who] == actions[DEFAULT]) > 0.95 for who in actions.keys() - {INT8})
+            assert all(
+                np.mean(actions[who] == actions[DEFAULT]) > 0.95 for who in actions.keys() - {INT8, BFLOAT16}
+            )
             # They take turns, so that a busy moment hits all alike.
             turns = [
                 {who: seconds_per_call(call, time.process_time) for who, call in calls.items()}
