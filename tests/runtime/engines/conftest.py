@@ -9,12 +9,19 @@ from onnx import numpy_helper
 
 from rlexport.formats.graph_check import IR_VERSION, OPSET
 from rlexport.runtime.engines.program import SETTINGS
+from tests.runtime.engines import samples
 
 _TYPES = {"bool", "uint8", "int32", "int64", "float32", "float64"}
 # Training, and what only other opsets allow but ONNX's checker lets through.
 _NOT_OURS = re.compile(
     "training_mode|pad_wrap|wrap_pad|gemm_(linear|high_rank)|scatter.*mean|split_equal.*opset13"
 )
+
+
+@pytest.fixture(autouse=True)
+def own_random_numbers(monkeypatch):
+    """A test's numbers do not depend on which tests ran before it."""
+    monkeypatch.setattr(samples, "_random", np.random.default_rng(0))
 
 
 @pytest.fixture(scope="session")
