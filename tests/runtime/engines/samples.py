@@ -141,6 +141,15 @@ SAMPLES = {
         "y z",
         v=real(8),
     ),
+    "layers with few outputs": _sample(
+        "y = Gemm(x, w, b) t = Transpose<perm=[0,2,1]>(rows) z = MatMul(t, w) v = Gemm<transB=1>(x, one, c)",
+        {"x": real(3, 80), "rows": real(3, 80, 2)},
+        "y z v",
+        w=real(80, 3) / 9,
+        b=real(3),
+        one=real(1, 80) / 9,
+        c=real(1, 1),
+    ),
     "grouped conv": _sample(
         "y = Conv<group=2, dilations=[2,1], strides=[2,3], pads=[1,0,2,3]>(x, w, b)",
         _IMAGE,

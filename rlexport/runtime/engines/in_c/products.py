@@ -15,6 +15,8 @@ from rlexport.runtime.engines.in_c.syntax import TYPES, Loops, total
 
 # How many of a layer's outputs are summed side by side: eight registers of AVX2.
 _BLOCK = 64
+# How many partial sums each output of a narrow layer has.
+_LANES = 16
 
 
 def reduced(statement: str, start: Any, axes: Sequence[int], *tensors: Tensor) -> Tensor:
@@ -41,6 +43,14 @@ def _sum_of_products(axes: Sequence[int], *tensors: Tensor) -> Tensor:
     return reduced(f"{{0}} += {product};", 0, axes, *tensors).moved(np.squeeze, tuple(axes))
 
 
+def _narrow_dense(x: Tensor, kernel: Array, bias: Array | None) -> Tensor:
+    """Return a layer with too few outputs to fill a register, where one sum each would make every addition wait."""
+    weights = x.function.constant(kernel.reshape(-1, _LANES, kernel.shape[1]).swapaxes(1, 2).copy())
+    parts = _sum_of_products([-3], x.moved(np.reshape, (*x.shape[:-1], -1, 1, _LANES)), weights)
+    y = _sum_of_products([-1], parts)
+    return y if bias is None else y + x.function.constant(bias, x.dtype)
+
+
 def _dense(x: Tensor, kernel: Array, bias: Array | None) -> Tensor:
     """Return the sums over x's last axes, which are the kernel's first ones.
 
@@ -52,6 +62,8 @@ def _dense(x: Tensor, kernel: Array, bias: Array | None) -> Tensor:
     split = x.ndim - len(inner)
     if x.shape[split:] != tuple(inner):
         raise ValueError(f"the shapes {x.shape} and {kernel.shape} do not fit")
+    if len(inner) == 1 and inner[0] % _LANES == 0 and inner[0] >= 4 * _LANES and 0 < width < _LANES // 2:
+        return _narrow_dense(x, kernel, bias)
     y, y_strides = strided(function.empty((*x.shape[:split], width), x.dtype))
     offsets = function.constant(np.broadcast_to(0 if bias is None else bias, width), x.dtype).buffer
     whole = width - width % _BLOCK
