@@ -17,7 +17,6 @@ from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Box, Dict, Discrete, Leaf, Tuple, leaves, nest
 from rlexport.formats.spec import WEIGHTS_FILE, GraphName
 from rlexport.formats.state import State, StateCodec
-from rlexport.runtime.engines.base import RowCall
 from rlexport.runtime.engines.forking import Restarting, after_fork
 from rlexport.runtime.engines.selection import open_engine
 from rlexport.runtime.inputs import ObservationReader, all_finite, check_exploration, in_row, read_reward
@@ -76,6 +75,14 @@ class StepResult:
     logp: Array | None
     value: Array | None
 
+    @classmethod
+    def split(cls, outputs: Sequence[Array], leaf_count: int, explore: bool) -> Self:
+        """Name the outputs of the graph that acts or explores."""
+        actions, (dist_inputs, *rest) = outputs[:leaf_count], outputs[leaf_count:]
+        if explore:
+            return cls(actions, dist_inputs, rest[1:], rest[0], None)
+        return cls(actions, dist_inputs, rest, None, None)
+
     def next_state(self, before: State, row: int = 0) -> State:
         return State(before.step + 1, [column[row].copy() for column in self.state], before.episode)
 
@@ -87,6 +94,13 @@ class StepResult:
             None if self.logp is None else self.logp[rows],
             None if self.value is None else self.value[rows],
         )
+
+
+class _RowSteps(threading.local):
+    """Each thread's functions for single rows, by whether they explore and whether they estimate the value."""
+
+    def __init__(self) -> None:
+        self.bound: dict[tuple[bool, bool], Callable[[Sequence[Array]], StepResult]] = {}
 
 
 class Runner:
@@ -125,7 +139,7 @@ class Runner:
         self._noise_width = (
             self.spec.graphs["explore"].inputs[-1].shape[0] if "explore" in self.spec.graphs else 0
         )
-        self._row_calls = threading.local()
+        self._row_steps = _RowSteps()
         _runners.add(self)
 
     def leave_engine(self) -> None:
@@ -134,7 +148,7 @@ class Runner:
             self.options, engine=self.engine.name, device=self.engine.device, precision=self.engine.precision
         )
         self.engine = Restarting(self.engine, partial(open_engine, self.bundle, options))
-        self._row_calls = threading.local()
+        self._row_steps = _RowSteps()
 
     def check_exploration(self, explore: object, seed: object) -> None:
         check_exploration(self.bundle.spec, self.bundle.policy_id, explore, seed)
@@ -195,7 +209,11 @@ class Runner:
         return StepBatch([array[None] for array in inputs], explore, value, masks)
 
     def run(self, batch: StepBatch) -> StepResult:
-        result = self._run(self.engine.run, batch.inputs, batch.explore, batch.value)
+        graph: GraphName = "explore" if batch.explore else "act"
+        outputs = self.engine.run(graph, self._inputs_of[graph](batch.inputs))
+        result = StepResult.split(outputs, len(self._action_makers), batch.explore)
+        if batch.value and self.has_value:
+            result.value = self.engine.run("value", self._inputs_of["value"](batch.inputs))[0]
         return result if batch.masks is None else self._masked(result, batch.masks, batch.inputs[-1])
 
     def run_row(
@@ -211,10 +229,14 @@ class Runner:
     ) -> StepResult:
         """Check and run one episode's step, on bound buffers. The result is valid until this thread's next one."""
         inputs = self._row_inputs(observation, state, reward, explore, seed, row)
+        try:
+            step = self._row_steps.bound[explore, value]
+        except KeyError:
+            step = self._row_steps.bound[explore, value] = self._bind_row(explore, value)
         if mask is None:
-            return self._run(self._call_row, inputs, explore, value)
+            return step(inputs)
         allowed = self.masks.read(mask)[None]
-        return self._masked(self._run(self._call_row, inputs, explore, value), allowed, inputs[-1][None])
+        return self._masked(step(inputs), allowed, inputs[-1][None])
 
     def action(self, result: StepResult, row: int) -> Any:
         """Return one row's action, as `env.step` takes it."""
@@ -245,23 +267,6 @@ class Runner:
     def _noise(self, seed: int | None, row: int, step: int) -> Array:
         return uniform_noise(seed, step, range(row, row + 1), self._noise_width).reshape(-1)
 
-    def _run(
-        self,
-        call: Callable[[GraphName, Sequence[Array]], Sequence[Array]],
-        inputs: Sequence[Array],
-        explore: bool,
-        value: bool,
-    ) -> StepResult:
-        graph: GraphName = "explore" if explore else "act"
-        found = call(graph, self._inputs_of[graph](inputs))
-        values = None
-        if value and self.has_value:
-            values = call("value", self._inputs_of["value"](inputs))[0]
-        count = len(self._action_makers)
-        if explore:
-            return StepResult(found[:count], found[count], found[count + 2 :], found[count + 1], values)
-        return StepResult(found[:count], found[count], found[count + 1 :], None, values)
-
     def _masked(self, result: StepResult, allowed: Array, noise: Array) -> StepResult:
         masks, logp = self.masks, result.logp
         dist_inputs = masks.mask(result.dist_inputs, allowed)
@@ -270,11 +275,28 @@ class Runner:
             logp = np.where(allowed.all(axis=1), logp, masks.logp(dist_inputs, chosen))
         return StepResult([chosen], dist_inputs, masks.remember(result.state, chosen), logp, result.value)
 
-    def _call_row(self, graph: GraphName, inputs: Sequence[Array]) -> Sequence[Array]:
-        calls: dict[str, RowCall] = self._row_calls.__dict__
-        if graph not in calls:
-            calls[graph] = self.engine.row_call(graph)
-        return calls[graph](inputs)
+    def _bind_row(self, explore: bool, value: bool) -> Callable[[Sequence[Array]], StepResult]:
+        """Return a function that runs one row, for one thread.
+
+        It does not hold the runner: such a cycle would keep a replaced version's memory until the next collection.
+        """
+        graph: GraphName = "explore" if explore else "act"
+        call, inputs_of, leaf_count = self.engine.row_call(graph), self._inputs_of, len(self._action_makers)
+        estimate = self.engine.row_call("value") if value and self.has_value else None
+        outputs: Sequence[Array] | None = None
+        result: StepResult
+
+        def step(inputs: Sequence[Array]) -> StepResult:
+            nonlocal outputs, result
+            found = call(inputs_of[graph](inputs))
+            # Bound buffers are the same arrays at every step, so their result is made once.
+            if found is not outputs:
+                outputs, result = found, StepResult.split(found, leaf_count, explore)
+            if estimate:
+                result.value = estimate(inputs_of["value"](inputs))[0]
+            return result
+
+        return step
 
 
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()

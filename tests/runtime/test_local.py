@@ -1,10 +1,12 @@
 """What only a loaded policy promises."""
 
+import gc
 import json
 import pickle
 import shutil
 import subprocess
 import sys
+import weakref
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -113,6 +115,18 @@ def test_what_is_no_artifact_is_refused(tmp_path):
     for nonsense in (None, 3, "", "a\0b"):
         with refused("bad-argument"):
             rlexport.load(nonsense)
+
+
+def test_a_dropped_policy_is_freed_without_a_collection(cartpole):
+    policy = rlexport.load(cartpole)
+    policy.decide([0] * 4)
+    held = weakref.ref(policy._runner.engine)
+    gc.disable()
+    try:
+        del policy
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 def test_weights_are_a_copy(cartpole):

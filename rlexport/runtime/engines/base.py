@@ -10,6 +10,7 @@ from rlexport.formats.spec import GraphName
 from rlexport.runtime.options import EngineOptions as EngineOptions  # Pickles from 0.1.0 look for it here.
 
 # Takes one row for each input, with no batch axis, and gives a batch of one for each output.
+# Where it returns the same sequence again, that holds the same arrays, filled anew.
 RowCall = Callable[[Sequence[Array]], Sequence[Array]]
 
 

@@ -97,10 +97,11 @@ class Session:
                 bind(tensor.name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
         input_buffers, output_buffers = buffers
         run = self._session.run_with_iobinding
+        rows = [(index, buffer[0, ...]) for index, buffer in enumerate(input_buffers)]
 
         def call(inputs: Sequence[Array]) -> Sequence[Array]:
-            for index, buffer in enumerate(input_buffers):
-                buffer[0] = inputs[index]
+            for index, row in rows:
+                row[...] = inputs[index]
             run(binding)
             return output_buffers
 
