@@ -33,7 +33,7 @@ MAX_ID = 1024  # Characters in the id of an agent, an episode or a request, and 
 
 
 def all_finite(array: Array) -> bool:
-    if array.size <= _FEW and math.isfinite(sum(array.ravel().tolist())):
+    if array.size <= _FEW and math.isfinite(sum((array if array.ndim == 1 else array.ravel()).tolist(), 0.0)):
         return True
     return bool(np.isfinite(array).all())
 

@@ -281,14 +281,15 @@ class Runner:
         It does not hold the runner: such a cycle would keep a replaced version's memory until the next collection.
         """
         graph: GraphName = "explore" if explore else "act"
-        call, inputs_of, leaf_count = self.engine.row_call(graph), self._inputs_of, len(self._action_makers)
+        call, leaf_count = self.engine.row_call(graph), len(self._action_makers)
+        pick, inputs_of = self._inputs_of[graph], self._inputs_of
         estimate = self.engine.row_call("value") if value and self.has_value else None
         outputs: Sequence[Array] | None = None
         result: StepResult
 
         def step(inputs: Sequence[Array]) -> StepResult:
             nonlocal outputs, result
-            found = call(inputs_of[graph](inputs))
+            found = call(pick(inputs))
             # Bound buffers are the same arrays at every step, so their result is made once.
             if found is not outputs:
                 outputs, result = found, StepResult.split(found, leaf_count, explore)
@@ -350,7 +351,7 @@ def _picker(positions: list[int]) -> Callable[[Sequence[Array]], Sequence[Array]
 
 def _action_maker(leaf: Leaf) -> Callable[[Array, int], Any]:
     if isinstance(leaf, Discrete):
-        return lambda column, row: column.item(row)
+        return np.ndarray.item
     dtype = np.dtype(leaf.dtype if isinstance(leaf, Box) else "int64")
     return lambda column, row: np.array(column[row], dtype)
 
