@@ -127,6 +127,8 @@ class LocalPolicy(Policy):
         seed: int | None = None,
         action_mask: ActionMask = None,
     ) -> Action:
+        if explore is False and seed is None and action_mask is None and not self._stateful:
+            return self._runner.act(obs)
         return self._runner.action(self._run_one(obs, explore, seed, False, action_mask), 0)
 
     def decide(

@@ -96,11 +96,15 @@ class StepResult:
         )
 
 
+_RowStep = Callable[[Sequence[Array]], StepResult]
+
+
 class _RowSteps(threading.local):
     """Each thread's functions for single rows, by whether they explore and whether they estimate the value."""
 
     def __init__(self) -> None:
-        self.bound: dict[tuple[bool, bool], Callable[[Sequence[Array]], StepResult]] = {}
+        self.bound: dict[tuple[bool, bool], _RowStep] = {}
+        self.greedy: _RowStep | None = None  # For `Runner.act`.
 
 
 class Runner:
@@ -238,6 +242,20 @@ class Runner:
         allowed = self.masks.read(mask)[None]
         return self._masked(step(inputs), allowed, inputs[-1][None])
 
+    def act(self, observation: Any) -> Any:
+        """Return a stateless policy's greedy action.
+
+        It is the commonest call, and `run_row`'s options would add a tenth to a small network's time.
+        """
+        steps = self._row_steps
+        step = steps.greedy
+        if step is None:
+            step = steps.greedy = self._bind_row(False, False)
+        result = step(self.observations.read(observation))
+        if overflowed_rows(result):
+            raise overflow_error()
+        return self.action(result, 0)
+
     def action(self, result: StepResult, row: int) -> Any:
         """Return one row's action, as `env.step` takes it."""
         if not self._nested_action:
@@ -275,7 +293,7 @@ class Runner:
             logp = np.where(allowed.all(axis=1), logp, masks.logp(dist_inputs, chosen))
         return StepResult([chosen], dist_inputs, masks.remember(result.state, chosen), logp, result.value)
 
-    def _bind_row(self, explore: bool, value: bool) -> Callable[[Sequence[Array]], StepResult]:
+    def _bind_row(self, explore: bool, value: bool) -> _RowStep:
         """Return a function that runs one row, for one thread.
 
         It does not hold the runner: such a cycle would keep a replaced version's memory until the next collection.
