@@ -50,11 +50,11 @@ class Library:
         buffers = [np.zeros(tensor.shape, tensor.dtype) for tensor in signature.inputs]
         outputs = [np.zeros(tensor.shape, tensor.dtype) for tensor in signature.outputs]
         run, table = self._bind(signature, 1, [*buffers, *outputs])
-        rows = [(index, buffer[0, ...]) for index, buffer in enumerate(buffers)]
+        numbered = list(enumerate(buffers))
 
         def call(inputs: Sequence[Array]) -> Sequence[Array]:
-            for index, row in rows:
-                row[...] = inputs[index]
+            for index, buffer in numbered:
+                buffer[...] = inputs[index]
             if run(table):
                 raise _bad_input()
             return outputs
