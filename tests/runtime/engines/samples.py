@@ -150,6 +150,15 @@ SAMPLES = {
         one=real(1, 80) / 9,
         c=real(1, 1),
     ),
+    "biases with leading axes": _sample(
+        "p = MatMul(x, w) a = Add(p, deep) y = Transpose<perm=[1,0,2]>(a)"
+        " q = Gemm<transA=1>(x, x, row) z = MatMul(x, q)",
+        real(3, 4),
+        "y z",
+        w=real(4, 4),
+        deep=real(1, 1, 4),
+        row=real(1, 4),
+    ),
     "grouped conv": _sample(
         "y = Conv<group=2, dilations=[2,1], strides=[2,3], pads=[1,0,2,3]>(x, w, b)",
         _IMAGE,

@@ -188,6 +188,19 @@ def _triangle(x: Tensor, k: float | None = None, *, upper: int = 1) -> Tensor:
 # Network layers. The CPU kernels want the channels last.
 
 
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    """Add, with a lone row as a vector.
+
+    With oneDNN, Grappler makes such a row a product's bias, and then refuses its leading axes or drops them.
+    """
+    if a.shape.rank is None or b.shape.rank is None:
+        return a + b
+    y = tf.add(*(tf.reshape(x, [-1]) if set(x.shape[:-1]) == {1} else x for x in (a, b)))
+    for _ in range(y.shape.rank, max(a.shape.rank, b.shape.rank)):
+        y = tf.expand_dims(y, 0)
+    return y
+
+
 def _gemm(
     a: Tensor,
     b: Tensor,
@@ -200,7 +213,7 @@ def _gemm(
 ) -> Tensor:
     y = tf.matmul(a, b, bool(transA), bool(transB))
     y = y if alpha == 1 else y * alpha
-    return y if c is None else y + (c if beta == 1 else c * beta)
+    return y if c is None else _add(y, c if beta == 1 else c * beta)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -398,7 +411,7 @@ def _constant_of_shape(shape: Tensor, *, value: Any = None) -> Tensor:
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Abs": tf.abs,
-    "Add": tf.add,
+    "Add": _add,
     "And": tf.logical_and,
     "ArgMax": _position(tf.argmax),
     "ArgMin": _position(tf.argmin),
@@ -448,7 +461,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "MatMul": _matmul,
     "Max": lambda *xs: reduce(tf.maximum, xs),
     "MaxPool": _max_pool,
-    "Mean": lambda *xs: reduce(tf.add, xs) / len(xs),
+    "Mean": lambda *xs: reduce(_add, xs) / len(xs),
     "Min": lambda *xs: reduce(tf.minimum, xs),
     "Mish": lambda x: x * tf.tanh(tf.nn.softplus(x)),
     "Mod": lambda x, y, *, fmod=0: tf.truncatemod(x, y) if fmod else tf.math.floormod(x, y),
@@ -490,7 +503,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Sqrt": tf.sqrt,
     "Squeeze": _squeeze,
     "Sub": tf.subtract,
-    "Sum": lambda *xs: reduce(tf.add, xs),
+    "Sum": lambda *xs: reduce(_add, xs),
     "Tanh": tf.tanh,
     "Tile": tf.tile,
     "TopK": _top_k,
