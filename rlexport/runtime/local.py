@@ -175,9 +175,8 @@ class LocalPolicy(Policy):
         self, obs: Observation, explore: bool, seed: int | None, value: bool, mask: ActionMask
     ) -> StepResult:
         runner = self._runner
-        if self._stateful or explore is not False or seed is not None:
-            self._require_stateless()
-            runner.check_exploration(explore, seed)
+        self._require_stateless()
+        runner.check_exploration(explore, seed)
         result = runner.run_row(obs, runner.initial_state, None, explore, seed, value, 0, mask)
         if overflowed_rows(result):
             raise overflow_error()

@@ -45,7 +45,7 @@ def _sum_of_products(axes: Sequence[int], *tensors: Tensor) -> Tensor:
 
 def _narrow_dense(x: Tensor, kernel: Array, bias: Array | None) -> Tensor:
     """Return a layer with too few outputs to fill a register, where one sum each would make every addition wait."""
-    weights = x.function.constant(kernel.reshape(-1, _LANES, kernel.shape[1]).swapaxes(1, 2).copy())
+    weights = x.function.constant(kernel.reshape(-1, _LANES, kernel.shape[1]).swapaxes(1, 2))
     parts = _sum_of_products([-3], x.moved(np.reshape, (*x.shape[:-1], -1, 1, _LANES)), weights)
     y = _sum_of_products([-1], parts)
     return y if bias is None else y + x.function.constant(bias, x.dtype)
