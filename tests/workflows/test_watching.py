@@ -4,12 +4,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import rlexport
+from rlexport.workflows.watch import experiment
+from rlexport.workflows.watch.options import WatchOptions
+from rlexport.workflows.watch.watcher import open_watcher
 from tests.cases import CARTPOLE, Case, run_cli
 from tests.servers import eventually
 from tests.workflows import envs
@@ -78,6 +82,37 @@ def test_a_live_run_with_half_written_overwritten_and_deleted_checkpoints(run, m
     assert versions(models / "run")["2"] == cartpole.id
     assert "the same as version 1" in caplog.text
     assert "no better than version 2 with 500" in caplog.text
+
+
+def delete_half(checkpoint):
+    for file in list(checkpoint.rglob("module_state.pkl")):
+        file.unlink()
+
+
+@pytest.mark.parametrize(
+    "deletions",
+    [[shutil.rmtree], [None, shutil.rmtree], [None, delete_half, shutil.rmtree]],
+    ids=["unseen", "published", "slowly"],
+)
+def test_a_checkpoint_that_tune_deletes_just_after_a_look_is_no_failure(
+    deletions, run, models, cartpole, monkeypatch, caplog
+):
+    old, _ = save(WEAK[0], run, 0), save(STRONG, run, 1)
+    list_checkpoints, remaining, finish = experiment.list_checkpoints, list(deletions), threading.Event()
+
+    def list_and_delete(folder):
+        found = list_checkpoints(folder)
+        if not remaining:
+            finish.set()
+        elif delete := remaining.pop(0):
+            delete(old)
+        return found
+
+    monkeypatch.setattr(experiment, "list_checkpoints", list_and_delete)
+    with open_watcher(WatchOptions(experiment=run, output=models, promote="all", poll=0.01)) as watcher:
+        watcher.run(finish)
+    assert (watcher.failures, caplog.text) == ({}, "")
+    assert max(versions(models / "run").items())[1] == cartpole.id
 
 
 def test_a_restart_or_a_copy_redoes_nothing(run, models, tmp_path):

@@ -29,6 +29,7 @@ class CheckpointRef:
     found: CheckpointInfo
     key: str
     written: int
+    files: int
 
     @property
     def name(self) -> str:
@@ -55,17 +56,24 @@ class Scanner:
         self._options, self._store, self._evaluator, self._warn = options, store, evaluator, warn
         self._key, self._done, self._count = options.key(), set(store.every("checkpoint")), itertools.count()
         self._retries: dict[str, tuple[int, float]] = {}
+        self._files: dict[Path, int] = {}  # How many each checkpoint had at the last look.
         self.scratch = scratch
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(exist_ok=True)
 
     def unseen(self, checkpoints: list[CheckpointInfo]) -> list[CheckpointRef]:
-        """Return the new ones: oldest first within a trial, and the trials in the order of writing."""
+        """Return the new ones: oldest first within a trial, and the trials in the order of writing.
+
+        One with no files, or fewer than at the last look, is being deleted, and is left for the next look.
+        """
         references, latest = [], dict[str, int]()
+        before, self._files = self._files, {}
         for found in checkpoints:
             reference = self._reference(found)
+            self._files[found.path] = reference.files
             if (
-                reference.key not in self._done
+                reference.files >= max(1, before.get(found.path, 0))
+                and reference.key not in self._done
                 and self._retries.get(reference.key, (0, 0))[1] <= time.monotonic()
             ):
                 latest[found.trial] = max(reference.written, latest.get(found.trial, 0))
@@ -100,7 +108,7 @@ class Scanner:
         files = stamp(found.path, deep=True)
         # With no path in it, a key holds where the folder is mounted elsewhere.
         key = digest(self._key, found.trial, found.path.name, [file[1:] for file in files])
-        return CheckpointRef(found, key, max((file[2] for file in files), default=0))
+        return CheckpointRef(found, key, max((file[2] for file in files), default=0), len(files))
 
     def _convert(self, checkpoint: Path, target: Path) -> Artifact:
         keywords = self._options.conversion
