@@ -145,6 +145,13 @@ def nest(space: Space, values: Iterator[Any]) -> Any:
     return next(values)
 
 
+def flat_size(leaf: Leaf) -> int:
+    """Return how many numbers a leaf gives when it is flattened, with a discrete one as one-hot."""
+    if isinstance(leaf, Discrete | MultiDiscrete):
+        return leaf.n if isinstance(leaf, Discrete) else sum(leaf.nvec)
+    return math.prod(leaf.shape)
+
+
 def tensor_dtype(leaf: Leaf) -> str:
     """Return the type that a leaf has in a graph: one of four that every ONNX runtime knows."""
     if not isinstance(leaf, Box):

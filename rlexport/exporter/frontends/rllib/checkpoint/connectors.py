@@ -1,8 +1,8 @@
 """The stored connector pipelines of both API stacks, and the observation filters in and beside them."""
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,13 @@ import numpy as np
 
 from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.checkpoint.configs import agent_id, plain_dict
+from rlexport.exporter.frontends.rllib.checkpoint.connector_folders import (
+    FILTER,
+    ConnectorFolder,
+    filter_ran,
+    require_no_lost_filter,
+    without_leftovers,
+)
 from rlexport.exporter.frontends.rllib.checkpoint.files import (
     COPY_AGAIN,
     load_dict,
@@ -18,12 +25,12 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     subfolders,
     wrap_errors,
 )
-from rlexport.exporter.frontends.rllib.checkpoint.spaces import is_space, read_space
+from rlexport.exporter.frontends.rllib.checkpoint.spaces import dict_members, is_space, read_space
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector, Filter
 from rlexport.exporter.safe_load.constructors import as_array
 from rlexport.exporter.safe_load.limits import Budget
 from rlexport.exporter.safe_load.stubs import Stub, class_name, kind_of
-from rlexport.formats.spaces import Box, leaves
+from rlexport.formats.spaces import Leaf, leaves
 
 CONSTRUCTOR_FILE = "class_and_ctor_args.pkl"
 _POLICY_PIPELINES = ("AgentConnectorPipeline", "ActionConnectorPipeline")
@@ -33,7 +40,6 @@ _POLICY_FILTERS = (
 )
 _FILTER = "ray.rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter"
 _RLLIBS = ("ray.rllib.connectors.", "ray.rllib.algorithms.")
-_RESHAPING = {"FlattenObservations", "FrameStacking", "PrevActionsPrevRewards"}
 _PIPELINES = (
     "ray.rllib.connectors.connector_pipeline_v2.ConnectorPipelineV2",
     "ray.rllib.connectors.env_to_module.env_to_module_pipeline.EnvToModulePipeline",
@@ -80,68 +86,52 @@ def constructor_parts(stored: dict[Any, Any]) -> tuple[Any, tuple[Any, ...], dic
     return stored["class"], tuple(args), dict(kwargs)
 
 
-def read_pipeline(folder: Path, *, has_own: bool) -> Pipeline:
+def read_pipeline(folder: Path, *, has_own: bool, is_multi_agent: bool) -> Pipeline:
     """Read a ConnectorV2 pipeline's folder. `has_own` is whether the config adds connectors to the usual ones."""
     _, spaces, kwargs = read_constructor(folder)
-    in_order, saved = "connectors" in kwargs, subfolders(folder)
+    in_order, saved, is_certain = "connectors" in kwargs, subfolders(folder), True
     with wrap_errors(folder):
         if in_order:
             listed = kwargs["connectors"]
             names = {(class_name(cls) or "").rpartition(".")[2] for cls, _, _ in listed}
             live = [child for child in saved if child.name in names]
         else:  # Before Ray 2.39 there is only a folder for each, and its arguments are just the spaces.
-            live = [child for child in saved if _is_live(child, saved, has_own)]
+            live, is_certain = _live_folders(folder, _leaves_taken(spaces), has_own, is_multi_agent)
             listed = [(read_constructor(child)[0], (), {}) for child in live]
-            if has_own:
-                _require_filter(folder, live, spaces)
         connectors = list(_walk(listed, folder, Budget("a pipeline"), 0))
+    if not is_certain:
+        connectors = [replace(item, may_be_leftover=item.name == _FILTER) for item in connectors]
     return Pipeline(connectors, in_order, spaces, [child for child in saved if child not in live])
 
 
-def _is_live(folder: Path, saved: list[Path], has_own: bool) -> bool:
-    """Return whether a connector's folder is of the last save, where the pipeline does not list its connectors.
-
-    Only a filter can be left over unnoticed, since the others change the observation's shape. It is live if
-    another connector records its result, which is bounded by its clip value, as the space that it takes.
-    """
-    if folder.name != "MeanStdFilter":
-        return has_own or not (_is_custom(folder) or folder.name in _RESHAPING)
-    limit = next(iter(_filters(folder).values())).clip or math.inf
-    boxes = _boxes(read_constructor(other)[1][0] for other in saved if other != folder)
-    if any(np.allclose(np.abs(box.bounds()), limit if box.is_float else np.floor(limit)) for box in boxes):
-        return True
-    if has_own and {"FlattenObservations", "PrevActionsPrevRewards"} <= {other.name for other in saved}:
-        # The filter may have fed the first of two FlattenObservations, whose folder the second replaced.
-        raise Error(
-            "unsupported",
-            f"The files don't tell whether {quoted(folder)} is left from an earlier save. If the last run had "
-            "no MeanStdFilter, convert a copy without that folder.",
-        )
-    return False
+def _live_folders(
+    pipeline: Path, given: list[Leaf], has_own: bool, is_multi_agent: bool
+) -> tuple[list[Path], bool]:
+    """Return the connectors' folders of the last save, and whether that is certain of the filter's."""
+    saved = []
+    for folder in subfolders(pipeline):
+        cls, spaces, _ = read_constructor(folder)
+        is_custom = not (class_name(cls) or "").startswith(_RLLIBS)
+        saved.append(ConnectorFolder(folder, is_custom, _leaves_taken(spaces)))
+    others = without_leftovers(saved, given, has_own=has_own, is_multi_agent=is_multi_agent)
+    live, own = [item.path for item in others], pipeline / FILTER
+    if own.is_dir():
+        clip = next(iter(_filters(own).values())).clip
+        if (ran := filter_ran(own, clip, others, given, has_own=has_own)) is not False:
+            return sorted([*live, own]), ran is True
+    if has_own:
+        require_no_lost_filter(pipeline, others, given)
+    return live, True
 
 
-def _require_filter(folder: Path, live: list[Path], spaces: tuple[Any, ...]) -> None:
-    """Refuse a pipeline that lacks its filter's folder, although a connector takes a filter's clipped result."""
-    if any(child.name == "MeanStdFilter" or _is_custom(child) for child in live):
-        return
-    taken = _clip_values(read_constructor(child)[1][0] for child in live)
-    if taken - _clip_values(spaces):
-        raise Error("corrupt", f"{quoted(folder)} had a MeanStdFilter, whose folder is missing. {COPY_AGAIN}")
-
-
-def _clip_values(stored: Iterable[Any]) -> set[float]:
-    """Return each c for which one of these spaces has a Box from -c to c."""
-    sizes = (np.unique([-low, high]) for low, high in map(Box.bounds, _boxes(stored)))
-    return {float(size[0]) for size in sizes if len(size) == 1 and np.isfinite(size[0])}
-
-
-def _boxes(stored: Iterable[Any]) -> list[Box]:
-    spaces = map(read_space, filter(is_space, stored))
-    return [leaf for space in spaces for _, leaf in leaves(space) if isinstance(leaf, Box)]
-
-
-def _is_custom(folder: Path) -> bool:
-    return not (class_name(read_constructor(folder)[0]) or "").startswith(_RLLIBS)
+def _leaves_taken(spaces: tuple[Any, ...]) -> list[Leaf]:
+    """Return the supported leaves of a connector's observation space, which may be a Dict by any agent ids."""
+    found: list[Leaf] = []
+    for stored in filter(is_space, spaces[:1]):
+        for member in (dict_members(stored) or {None: stored}).values():
+            with suppress(Error):
+                found += [leaf for _, leaf in leaves(read_space(member))]
+    return found
 
 
 def _walk(listed: Any, folder: Path, budget: Budget, depth: int) -> Iterator[Connector]:

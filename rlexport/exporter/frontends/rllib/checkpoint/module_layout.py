@@ -183,7 +183,11 @@ def _pipeline(
     # Every EnvRunner saves both pipelines, so there a missing one is an incomplete copy.
     if place is not None and (place != checkpoint.path or (place / name).is_dir()):
         with collect_errors(problems, place / name):
-            pipeline = read_pipeline(place / name, has_own=bool(config.get(f"_{name}")))
+            pipeline = read_pipeline(
+                place / name,
+                has_own=bool(config.get(f"_{name}")),
+                is_multi_agent=_configured_ids(config) != {DEFAULT_ID},
+            )
             checkpoint.leftovers += pipeline.leftovers
             return pipeline
     return None

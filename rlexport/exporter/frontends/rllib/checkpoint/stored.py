@@ -34,6 +34,7 @@ class Connector:
     positional: tuple[Any, ...] = ()
     filters: dict[str | None, Filter] = field(default_factory=dict)  # By agent id; None for the only agent.
     state: dict[str, Any] = field(default_factory=dict)  # What a custom connector's `get_state` gave.
+    may_be_leftover: bool = False  # The files don't tell whether an earlier save left its folder.
 
 
 @dataclass(frozen=True)

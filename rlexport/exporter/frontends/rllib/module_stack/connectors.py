@@ -1,5 +1,6 @@
 """The env-to-module connectors, in their stored order. RLlib's own are rows of a table, and others are traced."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -171,28 +172,41 @@ def _in_order(context: Context) -> list[Connector]:
     if stored.connectors_in_order:
         return stored.observation_connectors
     steps = {_kind(item): item for item in stored.observation_connectors if _changes_observation(item)}
-    order = list(_STEPS)
-    if not all(map(is_built_in, steps.values())):
-        order = context.settings.get("connectors.order", list(steps) if len(steps) == 1 else None)
-        if not isinstance(order, list) or sorted(map(str, order)) != sorted(steps):
-            raise Error(
-                "needs-settings",
-                f"This release did not save the order of its connectors. List {listing(steps)} as they ran: "
-                """--set 'connectors.order=["FIRST","SECOND"]'""",
-            )
-        return [steps[kind] for kind in order]
+    order, settings = list(_STEPS), context.settings
+    if settings.is_given("connectors.order") or (
+        len(steps) > 1 and not all(map(is_built_in, steps.values()))
+    ):
+        return _as_given(settings.get("connectors.order", None), steps)
     if "MeanStdFilter" in steps:
-        # The statistics have the shape of what the filter saw.
-        means = (
-            next(iter(steps["MeanStdFilter"].filters.values())).means
-            if steps["MeanStdFilter"].filters
-            else []
-        )
-        space = stored.model_observation_space
-        if not (len(means) == 1 and isinstance(space, Box) and means[0].shape == space.shape):
+        # The statistics have the shape of what the filter saw, and flattening after it drops its bounds.
+        first = next(iter(steps["MeanStdFilter"].filters.values()), None)
+        means, space = first.means if first else [], stored.model_observation_space
+        is_last = len(means) == 1 and isinstance(space, Box) and means[0].shape == space.shape
+        is_unbounded = isinstance(space, Box) and not space.is_bounded
+        if not is_last or (first and first.clip and is_unbounded):
             after_history = len(means) > len(list(leaves(stored.observation_space or Discrete(1))))
             order.insert(1 if after_history else 0, order.pop(2))
-    return [steps[kind] for kind in order if kind in steps]
+    order = [kind for kind in order if kind in steps] or list(steps)
+    if any(item.may_be_leftover for item in steps.values()):
+        context.notes.assume(
+            "The files don't tell whether an earlier save to this folder left the MeanStdFilter. It is assumed to "
+            "have run. If it did not, leave it out of this list.",
+            "--set " + shell_word(f"connectors.order={json.dumps(order, separators=(',', ':'))}"),
+        )
+    return [steps[kind] for kind in order]
+
+
+def _as_given(order: Any, steps: dict[str, Connector]) -> list[Connector]:
+    """Return the connectors that the user lists. Only one that may be an earlier save's can be left out."""
+    certain = [kind for kind, item in steps.items() if not item.may_be_leftover]
+    if not isinstance(order, list) or sorted(map(str, order)) not in (sorted(steps), sorted(certain)):
+        raise Error(
+            "needs-settings",
+            f"This release did not save the order of its connectors. List {listing(steps)} as they ran: "
+            """--set 'connectors.order=["FIRST","SECOND"]'\n"""
+            "If an earlier save to this folder left one of them, convert a copy without that connector's folder.",
+        )
+    return [steps[kind] for kind in order]
 
 
 def _require_no_connectors(context: Context) -> None:

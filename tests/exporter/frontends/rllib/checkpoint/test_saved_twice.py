@@ -9,9 +9,10 @@ import shutil
 import pytest
 
 import rlexport
+from rlexport.exporter.frontends.rllib.checkpoint.connectors import read_pipeline
 from tests.cases import CARTPOLE, Case, run_cli
 from tests.clusters import local_ray
-from tests.untidy import convert, refusal, saved_in_turn
+from tests.untidy import UNTIDY, convert, refusal, saved_in_turn
 
 FILTERED, TEAM = Case("2.61.0-ppo-torch-mean-std-filter"), Case("2.61.0-ppo-torch-multi-agent")
 OLD_TEAM, MSGPACK = Case("2.3.1-ppo-torch-multi-agent"), Case("2.61.0-ppo-torch-msgpack")
@@ -91,6 +92,72 @@ def test_a_filter_left_in_a_pipeline_that_lists_no_connectors(converted, tmp_pat
     artifact, warned = convert(folder, tmp_path / "model")
     assert place in warned
     unfiltered.assert_matches(rlexport.load(artifact))
+
+
+@pytest.fixture(scope="module")
+def connector_saves(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saves")
+    shutil.unpack_archive(UNTIDY / "connector-saves.tar.xz", folder, filter="data")
+    return folder
+
+
+def connectors_read(folder, first, last):
+    """Each connector's name, and whether it may be left over. Links stand for the two saves, as they are quicker."""
+    folder.mkdir()
+    place = "env_runner/env_to_module_connector"
+    for name, item in {
+        item.name: item for save in (first, last) for item in (save / place).iterdir()
+    }.items():
+        (folder / name).symlink_to(item)
+    pipeline = read_pipeline(folder, has_own="-" in last.name, is_multi_agent=last.name.startswith("team"))
+    return {item.name.rpartition(".")[2]: item.may_be_leftover for item in pipeline.connectors}
+
+
+@pytest.mark.parametrize("bound", ["3", "10", "inf"])
+def test_no_connector_of_an_earlier_save_is_taken_unnoticed(bound, connector_saves, tmp_path):
+    """Ray 2.35's filter clips to 10, so with that bound the spaces tell the least."""
+    saves = sorted((connector_saves / bound).iterdir())
+    assert len(saves) == 12
+    for last in saves:
+        steps, clean = last.name.split("-")[1:], connectors_read(tmp_path / last.name, last, last)
+        assert ("MeanStdFilter" in clean) == ("filter" in steps)
+        assert not any(clean.values()) or (bound == "10" and steps[0] == "filter" != steps[-1])
+        for first in saves:
+            pair = f"{first.name}, then {last.name}"
+            found = connectors_read(tmp_path / pair, first, last)
+            extra = found.keys() - clean.keys() - {"FlattenObservations"}  # It changes no flat observation.
+            assert clean.keys() <= found.keys(), pair
+            assert not extra or (bound == "10" and all(found[name] for name in extra)), pair
+
+
+@pytest.mark.parametrize("first", ["single-filter-flatten", "team-filter", "team-filter-history-flatten"])
+@pytest.mark.parametrize("last", ["single", "single-flatten"])
+def test_one_leftover_does_not_vouch_for_another(first, last, connector_saves, tmp_path):
+    earlier, later = (connector_saves / "3" / name for name in (first, last))
+    artifact, warned = convert(
+        saved_in_turn(tmp_path / "run", earlier, later), tmp_path / "untidy", strict=True
+    )
+    assert artifact.id == convert(later, tmp_path / "clean")[0].id
+    assert "saved to more than once" in warned
+
+
+def test_a_filter_that_may_be_left_over_is_an_assumption(connector_saves, tmp_path):
+    filtered, plain = (connector_saves / "10" / f"single-{name}" for name in ("filter-flatten", "flatten"))
+    settle = """--set 'connectors.order=["MeanStdFilter","FlattenObservations"]'"""
+    assumed, warned = convert(filtered, tmp_path / "assumed")
+    assert settle in warned
+    both, one = (
+        {"connectors.order": ["MeanStdFilter", "FlattenObservations"]},
+        {"connectors.order": ["FlattenObservations"]},
+    )
+    assert convert(filtered, tmp_path / "model", settings=both, strict=True)[0].id == assumed.id
+
+    folder = saved_in_turn(tmp_path / "run", filtered, plain)
+    assert settle in str(refusal(folder, tmp_path / "model", strict=True))
+    settled = convert(folder, tmp_path / "settled", settings=one, strict=True)[0]
+    assert settled.id == convert(plain, tmp_path / "model", strict=True)[0].id
+    certain = connector_saves / "3" / filtered.name
+    assert "'MeanStdFilter' as they ran" in str(refusal(certain, tmp_path / "model", settings=one))
 
 
 @pytest.fixture
