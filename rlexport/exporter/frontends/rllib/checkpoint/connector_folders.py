@@ -1,9 +1,11 @@
-"""Which connectors' folders are of the last save, in Ray 2.32 to 2.38, whose pipelines don't list them.
+"""Which connectors ran, and in which order, in Ray 2.32 to 2.38, whose pipelines don't list them.
 
-Each folder records the space that its connector takes. So a connector ran if another one takes its result.
+Each folder records the space that its connector takes. So a connector ran if another one takes its result,
+and else its folder is left from an earlier save.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +17,8 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import COPY_AGAIN, quote
 from rlexport.formats.spaces import Box, Leaf, flat_size
 
 FILTER = "MeanStdFilter"
-_FLATTEN, _HISTORY = "FlattenObservations", "PrevActionsPrevRewards"
-_ENLARGING = {"FrameStacking", _HISTORY}
+_FLATTEN, _HISTORY, _STACK = "FlattenObservations", "PrevActionsPrevRewards", "FrameStacking"
+_ENLARGING = {_STACK, _HISTORY}
 _OPTIONAL = {FILTER, _FLATTEN, *_ENLARGING}
 
 
@@ -42,8 +44,8 @@ def without_leftovers(
     stale = {FILTER} if is_multi_agent else {FILTER, "AgentToModuleMapping"}
     live = [item for item in saved if item.path.name not in stale and (has_own or not item.is_optional)]
     if not any(item.is_custom for item in live):
-        results = [sum(map(flat_size, item.takes)) for item in live if not item.is_optional]
-        if results and max(results) == sum(map(flat_size, given)):
+        results = [_size(item.takes) for item in live if not item.is_optional]
+        if results and max(results) == _size(given):
             live = [item for item in live if item.path.name not in _ENLARGING]
     if not any(_has_bound(item.takes, math.inf) for item in saved if item.path.name != _FLATTEN):
         live = [item for item in live if item.path.name != _FLATTEN]  # Its result has no bounds.
@@ -75,6 +77,26 @@ def filter_ran(
     return False
 
 
+def in_running_order(live: list[ConnectorFolder], given: list[Leaf], clip: float | None) -> list[Path]:
+    """Return the folders, with RLlib's optional connectors first and as they ran. `clip` is the filter's."""
+    steps = {item.path.name: item for item in live if item.is_optional and not item.is_custom}
+    order = [_HISTORY, _FLATTEN, _STACK]
+    first = {name for name, item in steps.items() if Counter(item.takes) == Counter(given)}
+    if FILTER in steps:
+        takes = steps[FILTER].takes
+        is_last = any(
+            _has_bound(item.takes, clip or math.inf) and _shapes(item.takes) == _shapes(takes)
+            for item in live
+            if not item.is_optional
+        )
+        is_early = FILTER in first or (_HISTORY in steps and _size(takes) == _size(given))
+        order.insert(0 if is_early else 2 if is_last else 1, FILTER)
+    if _HISTORY in steps and not first & {FILTER, _HISTORY}:
+        order.insert(0, _FLATTEN)  # Two of a class share a folder.
+    others = [item.path for item in live if item.path.name not in steps]
+    return [steps[name].path for name in order if name in steps] + others
+
+
 def require_no_lost_filter(pipeline: Path, live: list[ConnectorFolder], given: list[Leaf]) -> None:
     """Refuse a pipeline that lacks its filter's folder, although a connector takes a filter's clipped result."""
     taken = _clip_values(leaf for item in live for leaf in item.takes)
@@ -82,6 +104,14 @@ def require_no_lost_filter(pipeline: Path, live: list[ConnectorFolder], given: l
         raise Error(
             "corrupt", f"{quoted(pipeline)} had a MeanStdFilter, whose folder is missing. {COPY_AGAIN}"
         )
+
+
+def _size(leaves: Iterable[Leaf]) -> int:
+    return sum(map(flat_size, leaves))
+
+
+def _shapes(leaves: Iterable[Leaf]) -> list[tuple[int, ...]]:
+    return sorted(leaf.shape for leaf in leaves)
 
 
 def _has_bound(leaves: Iterable[Leaf], bound: float) -> bool:

@@ -14,6 +14,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.connector_folders import (
     FILTER,
     ConnectorFolder,
     filter_ran,
+    in_running_order,
     require_no_lost_filter,
     without_leftovers,
 )
@@ -107,21 +108,20 @@ def read_pipeline(folder: Path, *, has_own: bool, is_multi_agent: bool) -> Pipel
 def _live_folders(
     pipeline: Path, given: list[Leaf], has_own: bool, is_multi_agent: bool
 ) -> tuple[list[Path], bool]:
-    """Return the connectors' folders of the last save, and whether that is certain of the filter's."""
+    """Return the connectors' folders of the last save in order, and whether that is certain of the filter's."""
     saved = []
     for folder in subfolders(pipeline):
         cls, spaces, _ = read_constructor(folder)
         is_custom = not (class_name(cls) or "").startswith(_RLLIBS)
         saved.append(ConnectorFolder(folder, is_custom, _leaves_taken(spaces)))
     others = without_leftovers(saved, given, has_own=has_own, is_multi_agent=is_multi_agent)
-    live, own = [item.path for item in others], pipeline / FILTER
-    if own.is_dir():
-        clip = next(iter(_filters(own).values())).clip
-        if (ran := filter_ran(own, clip, others, given, has_own=has_own)) is not False:
-            return sorted([*live, own]), ran is True
+    if own := next((item for item in saved if item.path.name == FILTER), None):
+        clip = next(iter(_filters(own.path).values())).clip
+        if (ran := filter_ran(own.path, clip, others, given, has_own=has_own)) is not False:
+            return in_running_order([*others, own], given, clip), ran is True
     if has_own:
         require_no_lost_filter(pipeline, others, given)
-    return live, True
+    return in_running_order(others, given, None), True
 
 
 def _leaves_taken(spaces: tuple[Any, ...]) -> list[Leaf]:

@@ -76,7 +76,7 @@ class StoredPolicy:
     filter: Filter | None = None  # The rollout worker's or ES's, outside any connector.
     observation_connectors: list[Connector] | None = None
     action_connectors: list[Connector] | None = None
-    # False where the files list the connectors but not their order or arguments (before Ray 2.39).
+    # False before Ray 2.39, whose files have no arguments, and tell the order of only RLlib's own connectors.
     connectors_in_order: bool = True
 
     # RLModules only, those inside a Policy too, from the module's own constructor arguments or its spec.

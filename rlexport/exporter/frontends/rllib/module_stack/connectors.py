@@ -23,7 +23,7 @@ from rlexport.exporter.graph.transforms import (
     stack_frames,
 )
 from rlexport.exporter.safe_load.stubs import short_name
-from rlexport.formats.spaces import Array, Box, Discrete, Space, SpacePair, leaves
+from rlexport.formats.spaces import Array, Box, Space, SpacePair, leaves
 
 _FILTER_CLIP = 10  # MeanStdFilter's default.
 _COPIES_OBSERVATION = "AddObservationsFromEpisodesToBatch"
@@ -171,35 +171,23 @@ def _in_order(context: Context) -> list[Connector]:
         return []
     if stored.connectors_in_order:
         return stored.observation_connectors
-    steps = {_kind(item): item for item in stored.observation_connectors if _changes_observation(item)}
-    order, settings = list(_STEPS), context.settings
-    if settings.is_given("connectors.order") or (
-        len(steps) > 1 and not all(map(is_built_in, steps.values()))
-    ):
+    listed, settings = list(filter(_changes_observation, stored.observation_connectors)), context.settings
+    steps, order = {_kind(item): item for item in listed}, list(map(_kind, listed))
+    if settings.is_given("connectors.order") or (len(steps) > 1 and not all(map(is_built_in, listed))):
         return _as_given(settings.get("connectors.order", None), steps)
-    if "MeanStdFilter" in steps:
-        # The statistics have the shape of what the filter saw, and flattening after it drops its bounds.
-        first = next(iter(steps["MeanStdFilter"].filters.values()), None)
-        means, space = first.means if first else [], stored.model_observation_space
-        is_last = len(means) == 1 and isinstance(space, Box) and means[0].shape == space.shape
-        is_unbounded = isinstance(space, Box) and not space.is_bounded
-        if not is_last or (first and first.clip and is_unbounded):
-            after_history = len(means) > len(list(leaves(stored.observation_space or Discrete(1))))
-            order.insert(1 if after_history else 0, order.pop(2))
-    order = [kind for kind in order if kind in steps] or list(steps)
     if any(item.may_be_leftover for item in steps.values()):
         context.notes.assume(
             "The files don't tell whether an earlier save to this folder left the MeanStdFilter. It is assumed to "
             "have run. If it did not, leave it out of this list.",
             "--set " + shell_word(f"connectors.order={json.dumps(order, separators=(',', ':'))}"),
         )
-    return [steps[kind] for kind in order]
+    return listed
 
 
 def _as_given(order: Any, steps: dict[str, Connector]) -> list[Connector]:
     """Return the connectors that the user lists. Only one that may be an earlier save's can be left out."""
-    certain = [kind for kind, item in steps.items() if not item.may_be_leftover]
-    if not isinstance(order, list) or sorted(map(str, order)) not in (sorted(steps), sorted(certain)):
+    certain = {kind for kind, item in steps.items() if not item.may_be_leftover}
+    if not isinstance(order, list) or set(map(str, order)) not in (set(steps), certain):
         raise Error(
             "needs-settings",
             f"This release did not save the order of its connectors. List {listing(steps)} as they ran: "
@@ -307,7 +295,6 @@ def _add_history(pipeline: _Pipeline, connector: Connector, features: Features) 
     return {"_orig_obs": features, **added}
 
 
-# In the order that is taken where the files record none.
 _STEPS = {
     "PrevActionsPrevRewards": _add_history,
     "FlattenObservations": _flatten,

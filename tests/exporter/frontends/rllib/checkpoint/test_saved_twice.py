@@ -157,7 +157,7 @@ def test_a_filter_that_may_be_left_over_is_an_assumption(connector_saves, tmp_pa
     settled = convert(folder, tmp_path / "settled", settings=one, strict=True)[0]
     assert settled.id == convert(plain, tmp_path / "model", strict=True)[0].id
     certain = connector_saves / "3" / filtered.name
-    assert "'MeanStdFilter' as they ran" in str(refusal(certain, tmp_path / "model", settings=one))
+    assert "as they ran" in str(refusal(certain, tmp_path / "model", settings=one))
 
 
 @pytest.fixture
