@@ -114,13 +114,17 @@ class Model(TorchModelV2, torch.nn.Module):
 """
 
 
-def convert_model_v2(folder, added, valued="0"):
+def convert_model_v2(folder, added, valued="0", source=MODEL_V2, **settings):
     state = {"default_policy": {"weights": {"scale": np.ones(1, "f")}, "global_timestep": 0}}
     (folder / "checkpoint-1").write_bytes(
         pickle.dumps({"worker": pickle.dumps({"state": state, "filters": {}})})
     )
-    (folder / "model.py").write_text(MODEL_V2.format(added=added, valued=valued))
-    options = {"code": folder / "model.py", "env": "CartPole-v1", "settings": {"algorithm": "PPO"}}
+    (folder / "model.py").write_text(source.format(added=added, valued=valued))
+    options = {
+        "code": folder / "model.py",
+        "env": "CartPole-v1",
+        "settings": {"algorithm": "PPO", **settings},
+    }
     return rlexport.load(rlexport.convert(folder / "checkpoint-1", folder / "out", **options))
 
 
@@ -149,6 +153,24 @@ def test_the_batch_has_the_state_and_no_column_that_is_never_read(tmp_path):
         decision = episode.decide(np.zeros(4, "f"))
         assert_same(decision.dist_inputs, [expected] * 2)
         assert decision.value == 0
+
+
+@pytest.mark.filterwarnings("ignore:rlexport assumes")
+@pytest.mark.parametrize(
+    ("added", "settings", "expected"),
+    [
+        ("0 if lengths is None else 7", {"ray_version": "1.1.0"}, 0),
+        ("0 if lengths is None else 7", {"ray_version": "0.8.7"}, 7),
+        ("0 if lengths is None else 7", {"ray_version": "1.0.1", "_use_trajectory_view_api": True}, 0),
+        ("7 * lengths[:, None]", {}, 7),
+    ],
+)
+def test_a_model_without_state_gets_lengths_only_where_the_sampler_gave_them(
+    added, settings, expected, tmp_path
+):
+    source = MODEL_V2.replace("[torch.full((1,), 5.0)]", "[]").replace("[state[0] + 1]", "[]")
+    policy = convert_model_v2(tmp_path, added, source=source, **settings)
+    assert_same(policy.decide(np.zeros(4, "f")).dist_inputs, [expected] * 2)
 
 
 @pytest.mark.filterwarnings("ignore:rlexport assumes")

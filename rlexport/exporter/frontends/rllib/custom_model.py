@@ -17,7 +17,7 @@ from rlexport.exporter.frontends.rllib.policy_stack.exploration import explorati
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import ModelInput
 from rlexport.exporter.frontends.rllib.policy_stack.recurrent import previous_actions
 from rlexport.exporter.frontends.rllib.shared_layers import GREEDY, action_count
-from rlexport.exporter.frontends.rllib.versions import parse_version
+from rlexport.exporter.frontends.rllib.versions import ALWAYS_HAS_LENGTHS, parse_version
 from rlexport.exporter.graph.distributions import ActionDistribution, raw_action
 from rlexport.exporter.graph.layers import scalar
 from rlexport.exporter.graph.nodes import Node, cast, flatten, reshape
@@ -99,6 +99,7 @@ def custom_network(
         num_outputs=distribution.width(space),
         wrapped=wrapped,
         sees_previous_step=not stored.is_migrated,
+        always_has_lengths=_always_has_lengths(context, framework),
         preprocessed=bool(inputs and inputs.whole) and not settings.flag("_disable_preprocessor_api"),
         dtypes={
             path: item.leaf.dtype
@@ -114,6 +115,13 @@ def custom_network(
     outputs, result = trace(in_worker("trace", context.options.python), request, nodes, spaces)
     _take_notes(context, result)
     return _network(outputs, _MODULE_DISTRIBUTIONS.get(result.distribution, distribution), space)
+
+
+def _always_has_lengths(context: Context, framework: str) -> bool:
+    views = context.settings.stated("_use_trajectory_view_api")  # An option until it was the only way.
+    if framework == "torch" and isinstance(views, bool):
+        return not views
+    return context.settings.is_always(ALWAYS_HAS_LENGTHS[framework])
 
 
 def _add_container(request: TraceRequest, container: Container) -> None:

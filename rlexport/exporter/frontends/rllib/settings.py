@@ -9,7 +9,7 @@ import numpy as np
 
 from rlexport.errors import Error, brief, shell_word
 from rlexport.exporter.frontends.rllib.notes import Notes
-from rlexport.exporter.frontends.rllib.versions import ALGORITHM_DEFAULTS, DEFAULTS, RULES, Release
+from rlexport.exporter.frontends.rllib.versions import ALGORITHM_DEFAULTS, DEFAULTS, RULES, Release, Since
 from rlexport.exporter.graph.layers import ACTIVATIONS
 from rlexport.exporter.safe_load.stubs import Stub, class_name, short_name
 
@@ -49,6 +49,10 @@ class Settings:
                 "--set ray_version=X.Y.Z",
             )
         return choices[-1]
+
+    def is_always(self, value: Since) -> bool:
+        """Return whether something holds in every release that may have written the checkpoint."""
+        return all(self._release.choices(value))
 
     def stated(self, key: str) -> Any:
         """Return what the user or the files say, or ABSENT."""

@@ -104,6 +104,13 @@ RULES = {
     ),
 }
 
+# By framework: whether a ModelV2 without state gets ones as `seq_lens` (policy/torch_policy.py and its siblings).
+ALWAYS_HAS_LENGTHS = {
+    "torch": Since({"0": True, "1.1": False}),
+    "tf2": Since({"0": True, "1.3": False}),
+    "tf": Since({"0": True, "1.4": False}),
+}
+
 # RLlib's defaults, for what a checkpoint leaves out.
 DEFAULTS: dict[str, Any] = {
     "normalize_actions": Since({"0": False, "1.5": True}),

@@ -58,6 +58,7 @@ class TraceRequest:
     guesses_copy: bool = False  # Whether that is a guess.
     preprocessed: bool = False
     sees_previous_step: bool = True  # Whether a ModelV2's batch has the previous action and reward.
+    always_has_lengths: bool = False  # Whether a ModelV2 without state gets `seq_lens`, and not None.
     wrapped: bool = False  # Whether RLlib's Atari wrappers took the preprocessor's place.
 
     # For a policy inside a MultiRLModule of the user's.

@@ -63,10 +63,12 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
     _require_plain_views(model)
 
     wanted: set[str] | None = None
+    has_lengths = request.always_has_lengths and request.family not in _HEADS
 
     def call(inputs: dict[str, Any], keys: Container[str], read: set[str]) -> tuple[Any, Any]:
         inputs = nests.apply(lambda item: item, inputs)  # Models change the containers that they are given.
-        state, lengths = list(inputs["state"]), _lengths(inputs["obs"], framework)
+        state = list(inputs["state"])
+        lengths = _lengths(inputs["obs"], framework) if state or has_lengths else None
         columns = {"obs": inputs["obs"], "is_training": False}
         if request.sees_previous_step:
             columns.update(prev_actions=inputs["previous_action"], prev_rewards=inputs["reward"])
@@ -76,13 +78,22 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
         return forward(_Batch(columns, read), state, lengths)
 
     def step(inputs: dict[str, Any]) -> dict[str, Any]:
-        nonlocal wanted
+        nonlocal wanted, has_lengths
         read = set() if wanted is None else wanted
         # As a policy does, offer each of the sampler's columns once, and keep those that are read.
         if wanted is None:
             with suppress(Exception):  # With rewards there, it may look for a training batch's other columns.
                 call(inputs, SAMPLER_COLUMNS, read)
-        dist_inputs, state = call(inputs, read, set())
+        try:
+            dist_inputs, state = call(inputs, read, set())
+        except Exception:
+            if wanted is not None or has_lengths or len(inputs["state"]):
+                raise
+            has_lengths = True  # A model that needs them is from a release that gave them.
+            try:
+                return step(inputs)
+            finally:
+                has_lengths = wanted is not None
         wanted = read  # Only now, since the model may reject a sample before it has read them.
         action = distribution(dist_inputs, model).deterministic_sample() if distribution else None
         return {"dist_inputs": dist_inputs, "state": state, "action": action}
