@@ -12,6 +12,7 @@ from rlexport.formats.artifact import read_spec
 from rlexport.formats.spec import File, encode_spec
 from rlexport.workflows.verify.comparison import compare
 from tests.cases import CARTPOLE, Case, run_cli
+from tests.clusters import local_ray
 from tests.untidy import UNTIDY, convert, saved_in_turn
 
 
@@ -104,6 +105,25 @@ def test_rllib_agrees(converted, name):
     done = verify_against(converted(name), name)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("50/50 (100%)") == len(converted(name).spec["policies"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # Ray's own.
+def test_dqn_of_the_old_stack_where_the_default_replay_buffer_is_the_new_stacks(tmp_path):
+    with local_ray(cpus=1):
+        from ray.rllib.algorithms.dqn import DQNConfig
+
+        config = DQNConfig().environment("CartPole-v1")
+        config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+        # This release can't build a replay buffer for the old stack.
+        config.training(
+            replay_buffer_config={"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True}
+        )
+        algorithm = config.build_algo()
+        algorithm.save(str(tmp_path / "run"))
+        algorithm.stop()
+    done = verify(rlexport.convert(tmp_path / "run", tmp_path / "model"), tmp_path / "run")
+    assert (done.returncode, "Passed" in done.stdout) == (0, True), done.stderr
 
 
 @pytest.mark.slow
