@@ -132,14 +132,23 @@ def read_bytes(file: Path) -> bytes:
     return data
 
 
-def decode(data: bytes, ignored: Counter[str] | None = None) -> Any:
-    """Decode a checkpoint's file, whatever its name. `ignored` is as for `load_pickle`."""
-    return load_pickle(data, ignored) if decoding.is_pickle(data) else decoding.load_other(data)
-
-
 def load(file: Path, ignored: Counter[str] | None = None) -> Any:
-    with wrap_errors(file):
-        return decode(read_bytes(file), ignored)
+    return decode(file, read_bytes(file), ignored)
+
+
+def decode(file: Path, data: bytes, ignored: Counter[str] | None = None) -> Any:
+    """Decode a checkpoint's file, whatever its name. `ignored` is as for `load_pickle`."""
+    try:
+        with wrap_errors(file):
+            return load_pickle(data, ignored) if decoding.is_pickle(data) else decoding.load_other(data)
+    except Error as error:
+        if data.count(b"\n") == data.count(b"\r\n") > 0 and b"\0" in data:
+            raise Error(
+                "corrupt",
+                f"{quoted(file)} is damaged: its line endings were converted to CRLF, as if it were text. Copy it "
+                "again as binary. In Git, give its kind the attribute `binary` and check it out again.",
+            ) from error
+        raise
 
 
 def load_dict(file: Path, ignored: Counter[str] | None = None) -> dict[Any, Any]:
@@ -160,7 +169,7 @@ def is_damaged(file: Path) -> bool:
     """Return whether the file can't be decoded. Tune writes a config object to params.json as its `repr`."""
     try:
         with wrap_errors(file):
-            (json.loads if file.suffix == ".json" else decode)(read_bytes(file))
+            json.loads(read_bytes(file)) if file.suffix == ".json" else load(file)
     except Error:
         return True
     return False

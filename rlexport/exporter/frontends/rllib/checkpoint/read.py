@@ -81,8 +81,8 @@ def _read_file(file: Path, may_be_packed: bool) -> Checkpoint:
     data = read_bytes(file)
     if error := foreign_bytes(file, data):
         raise error
+    state = decode(file, data, ignored)
     with wrap_errors(file):
-        state = decode(data, ignored)
         if isinstance(state, dict):
             if is_single_file(state):
                 return read_single_file(file, state, ignored)

@@ -76,13 +76,14 @@ def test_a_stable_baselines_zip(tmp_path, name):
         ("2.61.0-ppo-torch-no-local-runner", "class_and_ctor_args.pkl"),
     ],
 )
-def test_a_truncated_file_or_a_pointer_is_named(copy_case, name, part):
+def test_a_truncated_file_a_pointer_or_a_copy_as_text_is_named(copy_case, name, part):
     root = copy_case(name)
     file, whole = root / part, (root / part).read_bytes()
     for content, words in (
         (whole[: len(whole) // 2], "truncated"),
         (whole[:-1], "truncated"),
         (LFS, "a Git LFS"),
+        (whole.replace(b"\n", b"\r\n"), "damaged: its line endings"),
     ):
         file.write_bytes(content)
         assert f"{file.name}' is {words}" in failure(root)
