@@ -44,10 +44,11 @@ def _prepare(source: str, options: ServerOptions, stack: ExitStack) -> Path:
     """
     from rlexport.exporter.frontends.rllib.tune.trials import fetched
     from rlexport.formats.folders import holds_models, is_empty
+    from rlexport.server.following import local_models
     from rlexport.workflows.mirror import mirrored
 
-    if copy := mirrored(source, options.poll, stack):
-        return copy
+    if served := local_models(source) or mirrored(source, options.poll, stack):
+        return served
     path = stack.enter_context(fetched(source))
     if holds_models(path) or is_empty(path):
         return path

@@ -6,6 +6,7 @@ Polling, unlike file events, also works on network disks and through swapped sym
 import asyncio
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,12 +15,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from rlexport.errors import Error
+from rlexport.errors import Error, brief
 from rlexport.formats import folders
 from rlexport.server.background import Look
 from rlexport.server.model import Model, ServedVersion, Stored
 from rlexport.server.options import ServerOptions
 from rlexport.server.reports import Serving
+from rlexport.storage.paths import as_url, local_path
 
 log = logging.getLogger("rlexport")
 
@@ -33,6 +35,29 @@ _TURN = 0.05
 _FATAL = ("bad-argument", "needs-extra", "no-device")
 
 Layout = Literal["model", "models"]
+
+
+def local_models(source: str) -> Path | None:
+    """Return the source's path if it is a local model or a folder for models, and else None.
+
+    One that does not answer counts as such a folder, since a dead mount must not hold up the other models.
+    """
+    if not source or as_url(source):
+        return None
+    found: list[Path] = []
+
+    def classify() -> None:
+        with suppress(Error, OSError):  # The caller meets it again.
+            path = local_path(source, "Serving")
+            if folders.holds_models(path) or folders.is_empty(path):
+                found.append(path)
+
+    look = Look(classify)
+    look.block(lambda: look.seconds > _HUNG)
+    if look.is_running:
+        log.warning("%s has not answered, so it is taken for a folder of models.", brief(source, 300))
+        return Path(os.path.expanduser(source))
+    return next(iter(found), None)
 
 
 class Follower:

@@ -15,7 +15,7 @@ from rlexport.server.options import ServerOptions
 from tests.cases import run_cli
 from tests.server.test_batching import run, together
 from tests.server.zoo import POLE, assert_error, metric
-from tests.servers import eventually, publish, serving
+from tests.servers import eventually, publish, serving, with_stand_ins
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="FIFOs, signals, and any bytes as a name")
 
@@ -155,6 +155,17 @@ def test_a_hung_folder_holds_up_nothing_else(models, cartpole):
             )
         server.process.terminate()
         assert server.process.wait(20) == 0
+
+
+@pytest.mark.parametrize("paths", [["."], ["dead", "live"]], ids=["in a folder of models", "among paths"])
+def test_a_dead_mount_does_not_hold_up_the_start(paths, models, cartpole):
+    for name in ("dead/1", "live/1"):
+        publish(cartpole, models / name)
+    env = {**with_stand_ins(0), "STAND_IN_DEAD_MOUNT": str(models / "dead")}
+    with serving(*(models / path for path in paths), "--drain", 0, env=env) as server:
+        assert "action" in server.act(model="live", obs=POLE)
+        assert f"{models / 'dead'} is slow to answer" in server.log()
+    assert server.process.returncode == 0
 
 
 def worker_ids(server):

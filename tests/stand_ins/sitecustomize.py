@@ -2,10 +2,11 @@
 
 An observation that starts with `FATAL` ruins the engines of the process that gets it. On a real GPU it does so
 by an assertion on the device, after which CUDA refuses every call. STAND_IN_GPUS=N pretends that there are N
-GPUs, and runs their engines on the CPU.
+GPUs, and runs their engines on the CPU. STAND_IN_DEAD_MOUNT=FOLDER makes every look into that folder hang.
 """
 
 import os
+import threading
 
 from rlexport.runtime.engines import gpus, selection
 
@@ -35,6 +36,17 @@ def start_fragile_engine(name, bundle, options, gpu):
     return engine
 
 
+def hanging(function, folder):
+    def call(path=".", *arguments, **options):
+        if f"{path}{os.sep}".startswith(folder + os.sep):
+            threading.Event().wait()
+        return function(path, *arguments, **options)
+
+    return call
+
+
 selection.start_engine = start_fragile_engine
+if dead := os.environ.get("STAND_IN_DEAD_MOUNT"):
+    os.stat, os.scandir = hanging(os.stat, dead), hanging(os.scandir, dead)
 if stand_ins:
     selection.list_gpus = gpus.list_gpus = lambda: stand_ins
