@@ -1,4 +1,4 @@
-"""Which connectors ran, and in which order, in Ray 2.32 to 2.38, whose pipelines don't list them.
+"""Which connectors ran, and in which order, in Ray 2.33 to 2.38, whose pipelines don't list them.
 
 Each folder records the space that its connector takes. So a connector ran if another one takes its result,
 and else its folder is left from an earlier save.

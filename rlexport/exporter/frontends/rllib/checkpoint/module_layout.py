@@ -46,7 +46,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.specs import DEFAULT_ID, noted
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 
 _PIPELINES = ("env_to_module_connector", "module_to_env_connector")
-# What an algorithm writes from Ray 2.32 on, beside its state.
+# What an algorithm writes from Ray 2.33 on, beside its state.
 PARTS = ("learner_group", "env_runner", "eval_env_runner", *_PIPELINES)
 
 

@@ -160,7 +160,7 @@ def _read_last_save(folder: Path, marker: dict[str, Any], only: str | None) -> C
 
 
 def _has_components(folder: Path, marker: dict[str, Any]) -> bool:
-    """Return whether the last algorithm to save here wrote a folder for each component, as from Ray 2.32.
+    """Return whether the last algorithm to save here wrote a folder for each component, as from Ray 2.33.
 
     Every algorithm replaces the marker, where that form has version 2. Before it, the state held the config.
     """

@@ -83,7 +83,7 @@ def test_without_a_marker_two_kinds_of_save_are_refused(tmp_path):
 
 
 def test_a_filter_left_in_a_pipeline_that_lists_no_connectors(converted, tmp_path):
-    """Ray 2.32 to 2.38 have only a folder for each connector."""
+    """Ray 2.33 to 2.38 have only a folder for each connector."""
     case, place = Case("2.35.0-ppo-torch-module-team-1"), "env_runner/env_to_module_connector/MeanStdFilter"
     folder = saved_in_turn(tmp_path / "run", case.checkpoint)
     assert convert(folder, tmp_path / "model")[0].id == converted(case.name).id
