@@ -45,13 +45,24 @@ def verify(artifact, run):
     return run_cli("verify", os.fspath(artifact), "--against", run, "--episodes", 1, "--code", CODE)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "teachers-listed"])
 def test_the_env_runners_copy_acts_and_the_learners_gives_the_value(name, trained, tmp_path):
     artifact = rlexport.convert(trained / name, tmp_path / "out", code=CODE, strict=True)
     assert_answers(artifact, trained / name)
     if name != "student":
         done = verify(artifact, trained / name)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_layer_that_acted_untrained_is_an_assumption(trained, tmp_path):
+    run = trained / "teachers-listed"
+    with pytest.raises(rlexport.Error, match=r"(?s)acted with untrained ones.*--set inference_only=false"):
+        rlexport.convert(run, tmp_path / "out", code=CODE, strict=True)
+    settled = rlexport.convert(
+        run, tmp_path / "out", code=CODE, strict=True, settings={"inference_only": False}
+    )
+    with pytest.raises(AssertionError):  # As the assumption says.
+        assert_answers(settled, run)
 
 
 def test_verify_fails_the_copy_that_did_not_act(trained, tmp_path):

@@ -17,6 +17,7 @@ RUNS = {
     "team-listed": ("Student", 2, True),
     "teacher": ("Teacher", 1, False),
     "own-state": ("OwnState", 1, False),
+    "teachers-listed": ("Teacher", 2, True),
 }
 
 

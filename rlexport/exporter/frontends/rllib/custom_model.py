@@ -251,6 +251,13 @@ def _take_notes(context: Context, result: TraceResult) -> None:
             "assumed to be built so, as an EnvRunner's is unless a MultiRLModuleSpec lists it in a multi-agent run.",
             "--set inference_only=true",
         )
+    if result.uses_unsent and not settings.is_given("inference_only"):
+        notes.assume(
+            "The module acts through a layer that its get_non_inference_attributes names. RLlib sends no EnvRunner "
+            "that layer's weights, so in training it acted with untrained ones, which are not saved. Here it acts "
+            "with the Learner's, and so gives other actions than in training.",
+            "--set inference_only=false",
+        )
     note_environment(context, result.assumptions, result.ray_version)
     in_module = context.stored.module_class or context.stored.is_migrated
     rule = "module_acts_in_eval_mode" if in_module else "torch_policy_acts_in_eval_mode"

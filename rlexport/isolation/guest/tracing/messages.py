@@ -93,6 +93,7 @@ class TraceResult:
     depends_on_mode: bool  # Whether it answers otherwise in training mode.
     distribution: str | None  # For an RLModule, the built-in one by which it acts and explores.
     depends_on_copy: bool = False  # Whether a guess of `inference_only` changes an answer.
+    uses_unsent: bool = False  # Whether the action needs a layer that no EnvRunner is sent.
     tied_rows: list[int] = field(default_factory=list)  # The samples whose answer depends on topk's order.
     ray_version: str | None = None  # Where RLlib built the model.
     assumptions: list[tuple[str, str]] = field(default_factory=list)  # As `Code.assumptions`.

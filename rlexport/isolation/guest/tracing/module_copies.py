@@ -31,6 +31,16 @@ class Copies:
             if acting[prefix] is not module:
                 _synchronize(module, acting[prefix])
 
+    def unsent(self) -> list[Any]:
+        """Return the acting copy's parameters that are declared not to be for inference, and so never reach it."""
+        return [
+            parameter
+            for module in _members(self.acting).values()
+            if hasattr(module, "get_non_inference_attributes")
+            for name, parameter in module.named_parameters()
+            if f"{name}.".startswith(tuple(f"{item}." for item in module.get_non_inference_attributes()))
+        ]
+
 
 def has_acting_copy() -> bool:
     """Return whether this Ray can build a module for inference only."""

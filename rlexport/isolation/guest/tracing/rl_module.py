@@ -12,7 +12,7 @@ from ..project import Code
 from . import nests
 from .messages import Member, TraceRequest
 from .module_specs import module_spec
-from .traceable import TraceableModel
+from .traceable import TraceableModel, as_array
 
 if TYPE_CHECKING:
     from .module_copies import Copies
@@ -52,6 +52,9 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
                 "action_dist_inputs or actions, and actions_for_env is not supported.",
             )
         if is_first:
+            traceable.uses_unsent = _depends_on(
+                copies.unsent(), lambda: model.forward_inference(batch(inputs))
+            )
             traceable.distribution, is_first = _distribution(model, found, lambda: batch(inputs)), False
         dist_inputs, action = found.get("action_dist_inputs"), found.get("actions")
         if action is None and not traceable.distribution:
@@ -132,6 +135,28 @@ def _remove_log_std_limits(model: Any) -> None:
         if hasattr(part, _LOG_STD_LIMIT):
             delattr(part, _LOG_STD_LIMIT)
             part.clip_log_std = False
+
+
+def _depends_on(parameters: list[Any], forward: Callable[[], dict[str, Any]]) -> bool:
+    """Return whether the action changes with these parameters."""
+    import torch
+
+    def answer() -> list[Any]:
+        found = forward()
+        kept = [found[key] for key in ("actions", "action_dist_inputs") if key in found]
+        return [as_array(item) for item in nests.flatten(kept).values()]
+
+    if not parameters:
+        return False
+    before, trained = answer(), [item.data for item in parameters]
+    noise = torch.Generator().manual_seed(0)
+    try:
+        for item in parameters:
+            item.data = item.data + torch.randn(item.shape, generator=noise).to(item.dtype)
+        return not all(np.allclose(*pair, equal_nan=True) for pair in zip(before, answer()))
+    finally:
+        for item, data in zip(parameters, trained):
+            item.data = data
 
 
 def _distribution(model: Any, found: dict[str, Any], batch: Callable[[], dict[str, Any]]) -> str | None:

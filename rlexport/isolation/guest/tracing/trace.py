@@ -124,5 +124,6 @@ def trace(
         episodes,
         depends_on_mode,
         model.traceable.distribution,
+        uses_unsent=model.traceable.uses_unsent,
         tied_rows=tied_rows,
     )

@@ -24,6 +24,7 @@ class TraceableModel:
     value: Callable[[dict[str, Any]], Any] | None = None
     initial_state: Any = ()
     distribution: str | None = None  # The built-in one by which an RLModule acts, once a step has shown it.
+    uses_unsent: bool = False  # Whether an RLModule's action needs a layer that no EnvRunner is sent.
     # For a torch model that is not saved by its `state_dict`: what stands in for that, and for `load_state_dict`.
     tensors: Callable[[], dict[str, Any]] | None = None
     restore: Callable[[dict[str, Any]], None] | None = None
