@@ -65,6 +65,15 @@ def test_a_layer_that_acted_untrained_is_an_assumption(trained, tmp_path):
         assert_answers(settled, run)
 
 
+def test_the_acting_copy_may_keep_its_critic_as_in_ray_2_40(trained, tmp_path):
+    keeping = "\nTeacher.__delattr__ = lambda self, name: name == 'vf' or nn.Module.__delattr__(self, name)\n"
+    (tmp_path / "acting.py").write_text(CODE.read_text() + keeping)
+    artifact = rlexport.convert(
+        trained / "teacher", tmp_path / "out", code=tmp_path / "acting.py", strict=True
+    )
+    assert_answers(artifact, trained / "teacher")
+
+
 def test_verify_fails_the_copy_that_did_not_act(trained, tmp_path):
     source = CODE.read_text().replace("-obs if self.inference_only else obs", "obs")
     (tmp_path / "acting.py").write_text(source)

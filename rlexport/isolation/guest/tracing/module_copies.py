@@ -36,9 +36,8 @@ class Copies:
         return [
             parameter
             for module in _members(self.acting).values()
-            if hasattr(module, "get_non_inference_attributes")
             for name, parameter in module.named_parameters()
-            if f"{name}.".startswith(tuple(f"{item}." for item in module.get_non_inference_attributes()))
+            if _is_for_training(module, name)
         ]
 
 
@@ -66,6 +65,12 @@ def _members(model: Any) -> dict[str, Any]:
     if isinstance(model, RLModule):
         return {"": model}
     return {f"{name}.": module for name, module in model._modules.items()}
+
+
+def _is_for_training(module: Any, name: str) -> bool:
+    """Return whether a tensor belongs to one of the module's non-inference attributes."""
+    attributes = getattr(module, "get_non_inference_attributes", list)()
+    return f"{name}.".startswith(tuple(f"{item}." for item in attributes))
 
 
 def _has_own_state(module: Any) -> bool:
@@ -106,9 +111,15 @@ def _synchronize(saved: Any, acting: Any) -> None:
     """
     state = saved.get_state(inference_only=getattr(acting, "inference_only", True))
     lacking = [] if _has_own_state(acting) else [name for name in acting.state_dict() if name not in state]
-    if lacking:
-        raise weights_mismatch([f"the checkpoint lacks {name!r}" for name in lacking])
-    acting.set_state(state)
+    # Ray 2.38 to 2.40 leave the non-inference attributes in the acting copy.
+    kept = {
+        name: item
+        for name, item in saved.state_dict().items()
+        if name in lacking and _is_for_training(acting, name)
+    }
+    if len(kept) < len(lacking):
+        raise weights_mismatch([f"the checkpoint lacks {name!r}" for name in lacking if name not in kept])
+    acting.set_state({**state, **kept})
     # With the same parameters, the exporter computes once what the action and the value share.
     parameters = dict(acting.named_parameters())
     for prefix, layer in saved.named_modules():
