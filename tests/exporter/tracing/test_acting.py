@@ -74,6 +74,18 @@ def test_the_acting_copy_may_keep_its_critic_as_in_ray_2_40(trained, tmp_path):
     assert_answers(artifact, trained / "teacher")
 
 
+def test_a_dqn_module_gives_its_q_values_under_the_name_of_ray_2_40(trained, tmp_path):
+    older = """
+Student._qf = lambda self, batch: {"qf_preds": self._forward(batch)["action_dist_inputs"]}
+Student._forward_inference = lambda self, batch: {"actions": self._qf(batch)["qf_preds"].argmax(-1)}
+"""
+    (tmp_path / "acting.py").write_text(CODE.read_text() + older)
+    options = {"code": tmp_path / "acting.py", "settings": {"algorithm": "DQN"}}
+    policy = rlexport.load(rlexport.convert(trained / "student", tmp_path / "out", **options))
+    for observation, logits, _ in json.loads((trained / "student.json").read_text()):
+        assert_same(policy.decide(np.float32(observation)).dist_inputs, logits)
+
+
 def test_verify_fails_the_copy_that_did_not_act(trained, tmp_path):
     source = CODE.read_text().replace("-obs if self.inference_only else obs", "obs")
     (tmp_path / "acting.py").write_text(source)

@@ -32,6 +32,10 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
     model, critic = copies.acting, copies.saved
     initial_state = model.get_initial_state()
     is_first = True
+    # Up to Ray 2.40, DQN's modules have it under the second name.
+    q_values = getattr(model, "compute_q_values", None) or (
+        request.family == "dqn" and getattr(model, "_qf", None)
+    )
 
     def batch(inputs: dict[str, Any]) -> dict[str, Any]:
         inputs = nests.apply(lambda item: item, inputs)  # Modules take their batch apart.
@@ -61,8 +65,8 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
             action = (
                 model.get_inference_action_dist_cls().from_logits(dist_inputs).to_deterministic().sample()
             )
-        if dist_inputs is None and hasattr(model, "compute_q_values"):
-            dist_inputs = model.compute_q_values(batch(inputs))["qf_preds"]
+        if dist_inputs is None and q_values:
+            dist_inputs = q_values(batch(inputs))["qf_preds"]
         elif dist_inputs is None:
             dist_inputs = torch.cat(
                 [item.reshape(item.shape[0], -1).float() for item in nests.flatten(action).values()], 1
