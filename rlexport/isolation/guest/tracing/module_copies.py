@@ -69,7 +69,7 @@ def _members(model: Any) -> dict[str, Any]:
 
 def _is_for_training(module: Any, name: str) -> bool:
     """Return whether a tensor belongs to one of the module's non-inference attributes."""
-    attributes = getattr(module, "get_non_inference_attributes", list)()
+    attributes: list[str] = getattr(module, "get_non_inference_attributes", list)()
     return f"{name}.".startswith(tuple(f"{item}." for item in attributes))
 
 
