@@ -15,6 +15,11 @@ import rlexport
 
 CASES = Path(__file__).parent / "fixtures" / "cases"
 CARTPOLE = "2.61.0-ppo-torch-cartpole"
+WITHOUT_FRAMEWORKS = """
+import runpy, sys
+sys.modules.update(torch=None, tensorflow=None)
+runpy.run_module("rlexport", run_name="__main__")
+"""
 
 
 @dataclass
@@ -100,6 +105,11 @@ def assert_same(found, expected):
 
 
 def run_cli(*arguments, **options):
-    """Run the real command in a new process."""
-    command = [sys.executable, "-m", "rlexport", *map(str, arguments)]
+    """Run the real command in a new process.
+
+    `verify --against` runs as on the base install, beside a training environment: probing on the frameworks'
+    engines too would double its time.
+    """
+    start = ["-c", WITHOUT_FRAMEWORKS] if "--against" in arguments else ["-m", "rlexport"]
+    command = [sys.executable, *start, *map(str, arguments)]
     return subprocess.run(command, **{"capture_output": True, "text": True, "timeout": 300, **options})
