@@ -96,7 +96,7 @@ class Settings:
         if value is ABSENT:
             value = self.default(key) if default is ABSENT else default
             if not inferable and not key.startswith(self._covered):
-                text = _text(value)
+                text = setting_text(value)
                 self._notes.assume(
                     f"Nothing records {key}, so RLlib's default is assumed: {text}.", f"--set {key}={text}"
                 )
@@ -105,7 +105,7 @@ class Settings:
                 f"The policy's files and the algorithm's disagree on {brief(key)}, as after a restore under another "
                 f"config or with a folder from another run. {brief(value)} is assumed, and not "
                 f"{brief(self._disputed[_alias(key)])}.",
-                "--set " + shell_word(f"{key}={_text(value)}"),
+                "--set " + shell_word(f"{key}={setting_text(value)}"),
             )
         return value
 
@@ -135,7 +135,7 @@ def _alias(key: str) -> str:
     return key.replace("policy_model_config.", "policy_model.")
 
 
-def _text(value: Any) -> str:
+def setting_text(value: Any) -> str:
     """Return a value as --set takes it."""
     if isinstance(value, str | Stub):
         return short_name(value.name) if isinstance(value, Stub) else value

@@ -184,9 +184,8 @@ def _config(algorithm: Any, saved: Saved, script: Script, request: dict[str, Any
         if key not in _LEFT_OUT and not key.startswith("evaluation_") and (key in known or RELEASE >= (2, 2))
     }
     config.update({key: value for key, value in _ALONE.items() if known.get(key, -1) != -1})
-    if "Episode" in str(
-        known.get("replay_buffer_config")
-    ):  # The default is the other stack's, and is refused.
+    # Such a default is the other stack's, and is refused.
+    if "Episode" in str(known.get("replay_buffer_config")):
         config["replay_buffer_config"] = {"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True}
     if request["after"]:  # The observations are the custom preprocessor's already.
         config["model"] = {**config.get("model", {}), "custom_preprocessor": None}

@@ -97,7 +97,7 @@ def read_pipeline(folder: Path, *, has_own: bool, is_multi_agent: bool) -> Pipel
             names = {(class_name(cls) or "").rpartition(".")[2] for cls, _, _ in listed}
             live = [child for child in saved if child.name in names]
         else:  # Before Ray 2.39 there is only a folder for each, and its arguments are just the spaces.
-            live, is_certain = _live_folders(folder, _leaves_taken(spaces), has_own, is_multi_agent)
+            live, is_certain = _live_folders(folder, saved, _leaves_taken(spaces), has_own, is_multi_agent)
             listed = [(read_constructor(child)[0], (), {}) for child in live]
         connectors = list(_walk(listed, folder, Budget("a pipeline"), 0))
     if not is_certain:
@@ -106,11 +106,11 @@ def read_pipeline(folder: Path, *, has_own: bool, is_multi_agent: bool) -> Pipel
 
 
 def _live_folders(
-    pipeline: Path, given: list[Leaf], has_own: bool, is_multi_agent: bool
+    pipeline: Path, folders: list[Path], given: list[Leaf], has_own: bool, is_multi_agent: bool
 ) -> tuple[list[Path], bool]:
     """Return the connectors' folders of the last save in order, and whether that is certain of the filter's."""
     saved = []
-    for folder in subfolders(pipeline):
+    for folder in folders:
         cls, spaces, _ = read_constructor(folder)
         is_custom = not (class_name(cls) or "").startswith(_RLLIBS)
         saved.append(ConnectorFolder(folder, is_custom, _leaves_taken(spaces)))

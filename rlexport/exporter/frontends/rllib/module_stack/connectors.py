@@ -1,6 +1,5 @@
 """The env-to-module connectors, in their stored order. RLlib's own are rows of a table, and others are traced."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
 from rlexport.exporter.frontends.rllib.notes import code_option
-from rlexport.exporter.frontends.rllib.settings import ABSENT, whole
+from rlexport.exporter.frontends.rllib.settings import ABSENT, setting_text, whole
 from rlexport.exporter.frontends.rllib.spaces import given_spaces
 from rlexport.exporter.graph.layers import shape_mismatch
 from rlexport.exporter.graph.transforms import (
@@ -179,7 +178,7 @@ def _in_order(context: Context) -> list[Connector]:
         context.notes.assume(
             "The files don't tell whether an earlier save to this folder left the MeanStdFilter. It is assumed to "
             "have run. If it did not, leave it out of this list.",
-            "--set " + shell_word(f"connectors.order={json.dumps(order, separators=(',', ':'))}"),
+            "--set " + shell_word(f"connectors.order={setting_text(order)}"),
         )
     return listed
 
