@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -351,7 +352,7 @@ def test_a_mask_and_an_explored_action_are_repeated_by_curl(page, expect):
     page.get_by_text("Action mask").click()
     for action in (0, 2):
         page.get_by_label(f"Allow action {action}").uncheck()
-    expect(bars(page).first).to_have_text("-Infinity")
+    expect(bars(page)).to_have_text(["-Infinity", re.compile(r"\d"), "-Infinity"])
     assert (page.locator("#action").text_content(), run_curl(page)["action"]) == ("1", 1)
     page.get_by_label("Allow action 1").uncheck()
     expect(page.get_by_role("alert")).to_contain_text("allows nothing")
