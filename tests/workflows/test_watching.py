@@ -115,6 +115,25 @@ def test_a_checkpoint_that_tune_deletes_just_after_a_look_is_no_failure(
     assert max(versions(models / "run").items())[1] == cartpole.id
 
 
+def test_a_checkpoint_overwritten_with_fewer_files_just_before_the_end_is_published(
+    run, models, cartpole, monkeypatch
+):
+    checkpoint = save(WEAK[0], run, 0)
+    for number in range(50):
+        (checkpoint / f"notes-{number}.txt").write_text("")
+    finish = threading.Event()
+
+    def overwrite_and_finish(_):
+        shutil.rmtree(checkpoint)
+        save(STRONG, run, 0)
+        finish.set()
+
+    monkeypatch.setattr(finish, "wait", overwrite_and_finish)
+    with open_watcher(WatchOptions(experiment=run, output=models, promote="all", poll=60)) as watcher:
+        watcher.run(finish)
+    assert versions(models / "run")["2"] == cartpole.id
+
+
 def test_a_restart_or_a_copy_redoes_nothing(run, models, tmp_path):
     config = {"file": str(tmp_path / "played"), "length": 3}
     options = {"env": envs.Counted, "env_config": config, "episodes": 2, "tensorboard": tmp_path / "board"}

@@ -57,6 +57,7 @@ class Scanner:
         self._key, self._done, self._count = options.key(), set(store.every("checkpoint")), itertools.count()
         self._retries: dict[str, tuple[int, float]] = {}
         self._files: dict[Path, int] = {}  # How many each checkpoint had at the last look.
+        self.has_shrunk = False  # Whether the last look left one for the next.
         self.scratch = scratch
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(exist_ok=True)
@@ -67,12 +68,14 @@ class Scanner:
         One with no files, or fewer than at the last look, is being deleted, and is left for the next look.
         """
         references, latest = [], dict[str, int]()
-        before, self._files = self._files, {}
+        before, self._files, self.has_shrunk = self._files, {}, False
         for found in checkpoints:
             reference = self._reference(found)
             self._files[found.path] = reference.files
-            if (
-                reference.files >= max(1, before.get(found.path, 0))
+            if reference.files < before.get(found.path, 0):
+                self.has_shrunk = True
+            elif (
+                reference.files
                 and reference.key not in self._done
                 and self._retries.get(reference.key, (0, 0))[1] <= time.monotonic()
             ):

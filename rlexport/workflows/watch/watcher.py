@@ -25,6 +25,7 @@ from rlexport.workflows.watch.versions import Versions
 
 _log = logging.getLogger("rlexport.watch")
 _MOST_WAITING = 32  # Converted and not yet evaluated. It bounds the disk that a backlog takes.
+_DELETION_SECONDS = 1  # For a deletion to go on, before the last look is repeated.
 
 
 @contextmanager
@@ -105,7 +106,11 @@ class Watcher:
             return []
         if found is None:
             self._warn_once(f"{experiment} does not exist{'' if last else ' yet'}.")
-        return [item for item in self._scanner.unseen(found or []) if item.key not in self._waiting]
+        unseen = self._scanner.unseen(found or [])
+        if last and self._scanner.has_shrunk:  # It is being deleted, or was overwritten with fewer files.
+            time.sleep(_DELETION_SECONDS)
+            return self._unseen(last)
+        return [item for item in unseen if item.key not in self._waiting]
 
     def _take(self, reference: CheckpointRef, last: bool) -> None:
         with self._surviving(reference):
