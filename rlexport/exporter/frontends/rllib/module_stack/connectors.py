@@ -193,6 +193,12 @@ def _as_given(order: Any, steps: dict[str, Connector]) -> list[Connector]:
             """--set 'connectors.order=["FIRST","SECOND"]'\n"""
             "If an earlier save to this folder left one of them, convert a copy without that connector's folder.",
         )
+    if repeated := [kind for kind in steps if order.count(kind) > 1 and kind != "FlattenObservations"]:
+        raise Error(
+            "bad-argument",
+            f"connectors.order names {listing(repeated)} more than once, but the checkpoint holds the arguments "
+            "and state of one. Only FlattenObservations may be repeated.",
+        )
     return [steps[kind] for kind in order]
 
 

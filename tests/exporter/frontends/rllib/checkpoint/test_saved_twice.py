@@ -158,6 +158,8 @@ def test_a_filter_that_may_be_left_over_is_an_assumption(connector_saves, tmp_pa
     assert settled.id == convert(plain, tmp_path / "model", strict=True)[0].id
     certain = connector_saves / "3" / filtered.name
     assert "as they ran" in str(refusal(certain, tmp_path / "model", settings=one))
+    twice = {"connectors.order": ["MeanStdFilter", "MeanStdFilter", "FlattenObservations"]}
+    assert "MeanStdFilter' more than once" in str(refusal(certain, tmp_path / "model", settings=twice))
 
 
 @pytest.fixture
