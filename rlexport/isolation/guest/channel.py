@@ -6,6 +6,8 @@ pickle from a checkpoint.
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -95,6 +97,8 @@ def serve() -> None:
     kind, content = channel.receive()
     if kind == "closed":
         return
+    if kind != "converse":
+        _collect_less()
     module, _, name = content[0].partition(":")
     try:
         function = getattr(importlib.import_module(module, __package__), name)
@@ -112,6 +116,15 @@ def serve() -> None:
         channel.send(
             "crash", (user_traceback(error), error.name if isinstance(error, ModuleNotFoundError) else None)
         )
+
+
+def _collect_less() -> None:
+    """Collect garbage rarely, and not at the exit.
+
+    A worker that answers once spends most of its time importing frameworks, and a third of that on collections.
+    """
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def _parent_channel() -> Channel:
