@@ -91,7 +91,7 @@ def delete_half(checkpoint):
 
 @pytest.mark.parametrize(
     "deletions",
-    [[shutil.rmtree], [None, shutil.rmtree], [None, delete_half, shutil.rmtree]],
+    [[shutil.rmtree], [None, shutil.rmtree], [None, delete_half, None, None, shutil.rmtree]],
     ids=["unseen", "published", "slowly"],
 )
 def test_a_checkpoint_that_tune_deletes_just_after_a_look_is_no_failure(

@@ -1,6 +1,7 @@
 """Noticing new checkpoints, and converting each before Tune can delete or overwrite it."""
 
 import itertools
+import math
 import shutil
 import time
 import warnings
@@ -20,6 +21,8 @@ from rlexport.workflows.watch.state_store import StateStore
 
 # After a failure, which may be a full disk or a flaky simulator. A restart tries again too.
 _RETRY_SECONDS = (10, 60, 600)
+# For so long after it has lost files, a checkpoint is taken to be in the middle of a deletion.
+_DELETION_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Scanner:
         self._key, self._done, self._count = options.key(), set(store.every("checkpoint")), itertools.count()
         self._retries: dict[str, tuple[int, float]] = {}
         self._files: dict[Path, int] = {}  # How many each checkpoint had at the last look.
-        self.has_shrunk = False  # Whether the last look left one for the next.
+        self.shrinking: dict[Path, float] = {}  # When each last lost files.
         self.scratch = scratch
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(exist_ok=True)
@@ -65,19 +68,21 @@ class Scanner:
     def unseen(self, checkpoints: list[CheckpointInfo]) -> list[CheckpointRef]:
         """Return the new ones: oldest first within a trial, and the trials in the order of writing.
 
-        One with no files, or fewer than at the last look, is being deleted, and is left for the next look.
+        One that has no files, or has just lost some, may be being deleted, and is left for a later look.
         """
         references, latest = [], dict[str, int]()
-        before, self._files, self.has_shrunk = self._files, {}, False
+        counts, losses, now = self._files, self.shrinking, time.monotonic()
+        self._files, self.shrinking = {}, {}
         for found in checkpoints:
             reference = self._reference(found)
             self._files[found.path] = reference.files
-            if reference.files < before.get(found.path, 0):
-                self.has_shrunk = True
+            lost = now if reference.files < counts.get(found.path, 0) else losses.get(found.path, -math.inf)
+            if now - lost < _DELETION_SECONDS:
+                self.shrinking[found.path] = lost
             elif (
                 reference.files
                 and reference.key not in self._done
-                and self._retries.get(reference.key, (0, 0))[1] <= time.monotonic()
+                and self._retries.get(reference.key, (0, 0))[1] <= now
             ):
                 latest[found.trial] = max(reference.written, latest.get(found.trial, 0))
                 references.append((latest[found.trial], reference))
@@ -104,7 +109,7 @@ class Scanner:
 
     def postpone(self, reference: CheckpointRef) -> None:
         failures = self._retries.get(reference.key, (0, 0))[0]
-        wait = _RETRY_SECONDS[failures] if failures < len(_RETRY_SECONDS) else float("inf")
+        wait = _RETRY_SECONDS[failures] if failures < len(_RETRY_SECONDS) else math.inf
         self._retries[reference.key] = failures + 1, time.monotonic() + wait
 
     def _reference(self, found: CheckpointInfo) -> CheckpointRef:

@@ -25,7 +25,6 @@ from rlexport.workflows.watch.versions import Versions
 
 _log = logging.getLogger("rlexport.watch")
 _MOST_WAITING = 32  # Converted and not yet evaluated. It bounds the disk that a backlog takes.
-_DELETION_SECONDS = 1  # For a deletion to go on, before the last look is repeated.
 
 
 @contextmanager
@@ -107,8 +106,8 @@ class Watcher:
         if found is None:
             self._warn_once(f"{experiment} does not exist{'' if last else ' yet'}.")
         unseen = self._scanner.unseen(found or [])
-        if last and self._scanner.has_shrunk:  # It is being deleted, or was overwritten with fewer files.
-            time.sleep(_DELETION_SECONDS)
+        if last and self._scanner.shrinking:  # It may have been overwritten with fewer files.
+            time.sleep(1)
             return self._unseen(last)
         return [item for item in unseen if item.key not in self._waiting]
 
