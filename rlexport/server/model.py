@@ -199,10 +199,12 @@ class Model:
         names = [name for name in versions if name]
         pin = folders.read_pin(self.folder, names) if names else {}
         if pin:
-            self._make_current({self._pinned(name, found[name]): share for name, share in pin.items()})
+            shares = {self._pinned(name, found[name]): share for name, share in pin.items()}
+            self.pinned = True
+            self._make_current(shares)
         else:
             self._follow_newest(found)
-        self.pinned = bool(pin)
+            self.pinned = False
 
     def _pinned(self, label: str, item: Stored | None) -> ServedVersion:
         # Where its files are broken or being replaced, the copy in memory is whole.

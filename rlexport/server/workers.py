@@ -144,7 +144,8 @@ class _Supervisor:
                 signal.signal(number, self._on_signal)
             _open(self._listener)
             for pipe in self._pipes.values():
-                pipe.send("serve")
+                with suppress(OSError):  # One that has died is replaced.
+                    pipe.send("serve")
             self._keep_alive()
             self._listener.close()
             for worker in self._pipes:
