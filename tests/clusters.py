@@ -12,9 +12,6 @@ import pytest
 def local_ray(cpus, gpus=0):
     """Gives its address."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Or Ray looks for a route to the internet.
-        patch.setenv("RAY_raylet_start_wait_time_s", "120")  # A busy machine needs more than the usual 30.
         patch.setenv("RLLIB_TEST_NO_TF_IMPORT", "1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         import ray

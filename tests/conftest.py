@@ -8,7 +8,12 @@ from rlexport.errors import import_extra
 from rlexport.runtime.engines.gpus import find_gpu
 from tests.cases import CARTPOLE, Case
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(
+    ORT_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Or Ray looks for a route to the internet.
+    RAY_raylet_start_wait_time_s="120",  # A busy machine needs more than the usual 30.
+)
 
 
 def pytest_ignore_collect(collection_path, config):

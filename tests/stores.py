@@ -29,12 +29,14 @@ class S3:
         self.port, self.requests = port, []
         self.refuses = lambda method, path: False  # Set it to have some requests denied.
         self._app = DomainDispatcherApplication(create_backend_app)
+        self._turn = threading.Lock()  # moto's listing fails if a key is deleted meanwhile.
 
     def _answer(self, environ, start_response):
         request = environ["REQUEST_METHOD"], environ["PATH_INFO"]
         self.requests.append(request)
         if not self.refuses(*request):
-            return self._app(environ, start_response)
+            with self._turn:
+                return self._app(environ, start_response)
         environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         start_response("403 Forbidden", [("Content-Type", "application/xml")])
         return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]

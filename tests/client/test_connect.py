@@ -14,7 +14,7 @@ import pytest
 import rlexport
 from tests.cases import CARTPOLE, Case, assert_same
 from tests.contract.kinds import LSTM, MULTI_AGENT, play, refused, steps
-from tests.servers import eventually, serving
+from tests.servers import eventually, free_port, serving
 
 OLD, NEW = "1.7.0-ppo-tf-lstm-prev", "2.1.0-ppo-tf2-lstm"
 OBS = [0, 0, 0, 0]
@@ -143,7 +143,7 @@ def test_new_episodes_follow_an_update_and_begun_ones_stay(connect, converted, m
 
 @pytest.mark.slow
 def test_a_restart_loses_only_the_state_that_the_server_kept(converted):
-    with serving(converted(LSTM).path) as first:
+    with serving(converted(LSTM).path, "--port", free_port()) as first:
         carried, kept = (rlexport.connect(url).episode() for url in (first.url, first.ws_url))
         for episode in (carried, kept):
             assert_plays(episode, steps(LSTM)[:2])

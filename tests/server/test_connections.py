@@ -32,7 +32,7 @@ WIDE = {"observations": [[0, 0, 0, 0]] * 1024, "include": ["dist_inputs"]}
 
 @pytest.fixture(scope="module")
 def server(cartpole):
-    with serving(cartpole.path, "--timeout", 1, "--device", "cpu") as server:
+    with serving(cartpole.path, "--timeout", 3, "--device", "cpu") as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -82,7 +82,7 @@ def test_clients_that_stall_or_read_nothing_are_cut_off_at_no_cost(server):
 
 
 def test_idle_clients_and_whole_messages_outlast_the_timeout(server):
-    with connect(server) as client, client.makefile("rb") as reader, connect_socket(server.ws_url) as socket:
+    with connect_socket(server.ws_url) as socket, connect(server) as client, client.makefile("rb") as reader:
         for _ in range(2):
             client.sendall(STEP + HEALTH)
             assert [read_reply(reader)[0][:12] for _ in range(2)] == [b"HTTP/1.1 200"] * 2

@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import sys
-import time
 
 import pytest
 
@@ -178,7 +177,6 @@ def scrape(server):
 
 def replace_a_worker(server):
     eventually(lambda: metric(scrape(server), "model_workers") == 2)
-    time.sleep(1)  # For both workers' reports.
     os.kill(int(worker_ids(server)[-1]), signal.SIGKILL)
     eventually(lambda: "Starting another" in server.log())
 
@@ -195,6 +193,7 @@ def test_a_new_worker_serves_as_its_sibling_under_a_wrong_pin_and_a_stray_versio
         (models / "walker/pin").write_text("17")
         publish(cartpole, models / "11")
         shutil.rmtree(tmp_path / "temp")
+        eventually(lambda: metric(scrape(server), "requests_total", route="/act") == 20)
         replace_a_worker(server)
         eventually(lambda: len(worker_ids(server)) == 3 and metric(scrape(server), "model_workers") == 2, 60)
         assert metric(scrape(server), "model_workers", model="walker", version="2") == 2

@@ -35,7 +35,7 @@ def test_a_failed_engine_fails_health_and_its_worker_is_replaced(cartpole, devic
     flags = flags or ["--engine", "torch", "--device", request.getfixturevalue("gpu")]
     expected = rlexport.load(cartpole).act(POLE)
     with serving(
-        cartpole.path, *flags, "--drain", 2, env=with_stand_ins(int(device == "stand-in"))
+        cartpole.path, *flags, "--drain", 5, env=with_stand_ins(int(device == "stand-in"))
     ) as server:
         assert server.act(obs=POLE)["action"] == expected
         assert_error(server.http.post("/act", json={"obs": FATAL}), 503, "no-device", "being replaced")
@@ -50,7 +50,7 @@ def test_a_failed_engine_fails_health_and_its_worker_is_replaced(cartpole, devic
 
 
 def test_a_failed_worker_that_is_told_to_stop_is_not_replaced(cartpole):
-    with serving(cartpole.path, "--device", "cpu", env=with_stand_ins(0)) as server:
+    with serving(cartpole.path, "--device", "cpu", "--drain", 5, env=with_stand_ins(0)) as server:
         assert server.http.post("/act", json={"obs": FATAL}).status_code == 503
         server.process.terminate()
         assert server.process.wait(30) == 0

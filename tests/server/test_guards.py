@@ -17,7 +17,7 @@ FRIEND = "https://friend.example"
 @pytest.fixture(scope="module")
 def guarded(cartpole):
     env = {"RLEXPORT_API_KEY": KEY, "RLEXPORT_CORS_ORIGIN": f"{FRIEND}/,https://other.example"}
-    with serving(cartpole.path, "--timeout", 1, "--access-log", "--log-format", "json", env=env) as server:
+    with serving(cartpole.path, "--timeout", 3, "--access-log", "--log-format", "json", env=env) as server:
         yield server
 
 

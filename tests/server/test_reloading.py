@@ -2,7 +2,9 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import httpx
 import pytest
 from websockets.sync.client import connect
 
@@ -88,10 +90,11 @@ def test_a_pin_rolls_back_and_a_bad_pin_changes_nothing(model, lstms):
     model.await_version("2")
 
 
-def test_a_broken_version_is_logged_and_taken_once_it_is_whole(model, lstms):
+def test_a_broken_version_is_logged_and_taken_once_it_is_whole(model, lstms, tmp_path):
     publish(lstms[0], model.folder / "1")
     model.await_version("1")
-    shutil.copytree(lstms[1], model.folder / "2", ignore=shutil.ignore_patterns("act.onnx"))
+    broken = shutil.copytree(lstms[1], tmp_path / "broken", ignore=shutil.ignore_patterns("act.onnx"))
+    publish(broken, model.folder / "2")
     model.await_log("act.onnx is missing")
     assert model.act()["version"] == "1"
     refused = model.post(version=2)
@@ -141,8 +144,11 @@ def test_no_request_fails_while_artifacts_are_replaced(model, lstms):
     done, versions = threading.Event(), set()
 
     def keep_asking():
-        while not done.is_set():
-            versions.add(model.act()["version"])
+        # A client shared between threads may close a connection on which another thread has its reply.
+        with httpx.Client(base_url=model.server.url, timeout=60, trust_env=False, verify=False) as http:
+            own = Model(SimpleNamespace(http=http, folder=model.server.folder), model.name)
+            while not done.is_set():
+                versions.add(own.act()["version"])
 
     with ThreadPoolExecutor() as pool:
         asking = [pool.submit(keep_asking) for _ in range(2)]

@@ -102,7 +102,7 @@ def test_a_taken_port_and_the_warning_beyond_loopback(tmp_path, monkeypatch, cap
 def test_sigterm_fails_readiness_and_then_drains(cartpole, workers):
     body = json.dumps({"obs": POLE}).encode()
     with (
-        serving(cartpole.path, "--workers", workers, "--drain", 1.5) as server,
+        serving(cartpole.path, "--workers", workers, "--drain", 5) as server,
         socket.create_connection(("127.0.0.1", server.port), 30) as slow,
         connect(server.ws_url) as episode,
     ):

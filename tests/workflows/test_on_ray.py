@@ -24,7 +24,7 @@ def run_job(*arguments):
         capture_output=True,
         text=True,
         cwd=ROOT,
-        env={**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        env={**os.environ, "RLLIB_TEST_NO_TF_IMPORT": "1"},
         timeout=900,
     )
     assert done.returncode == 0, done.stderr
