@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -9,11 +10,13 @@ from rlexport.runtime.engines.gpus import find_gpu
 from tests.cases import CARTPOLE, Case
 
 os.environ.update(
+    OMP_WAIT_POLICY="PASSIVE",  # Torch's idle threads would spin on the cores that other tests need.
     ORT_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Or Ray looks for a route to the internet.
     RAY_raylet_start_wait_time_s="120",  # A busy machine needs more than the usual 30.
 )
+gc.set_threshold(20_000)  # With the frameworks imported, each full collection takes long.
 
 
 def pytest_ignore_collect(collection_path, config):

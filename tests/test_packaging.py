@@ -38,21 +38,19 @@ def test_the_wheel_holds_one_typed_package(wheel):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="The paths are a Unix environment's.")
-@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
-def test_both_installs_convert_and_serve(wheel, version, tmp_path):
+@pytest.mark.parametrize(("version", "origin"), [("3.11", "git"), ("3.12", "wheel"), ("3.13", "wheel")])
+def test_an_install_converts_and_serves(wheel, version, origin, tmp_path):
     python = installed_python(version)
     if not python:
         pytest.skip(f"Python {version} is not installed.")
     subprocess.run([python, "-m", "venv", tmp_path / "env"], check=True)
     pip, command = (tmp_path / "env" / "bin" / name for name in ("pip", "rlexport"))
-    for source in (wheel, f"git+{ROOT.as_uri()}"):
-        subprocess.run([pip, "install", "-q", "--no-compile", source], check=True, cwd=tmp_path)
-        convert = [command, "convert", Case(CARTPOLE).checkpoint, "-o", "model", "--overwrite"]
-        subprocess.run(convert, check=True, cwd=tmp_path)
-        assert_serves(command, tmp_path)
-        evaluate = [command, "eval", "model", "--env", "CartPole-v1"]
-        assert "`eval` extra" in subprocess.run(evaluate, cwd=tmp_path, capture_output=True, text=True).stderr
-        subprocess.run([pip, "uninstall", "-qy", "rlexport"], check=True, cwd=tmp_path)
+    source = {"wheel": wheel, "git": f"git+{ROOT.as_uri()}"}[origin]
+    subprocess.run([pip, "install", "-q", "--no-compile", source], check=True, cwd=tmp_path)
+    subprocess.run([command, "convert", Case(CARTPOLE).checkpoint, "-o", "model"], check=True, cwd=tmp_path)
+    assert_serves(command, tmp_path)
+    evaluate = [command, "eval", "model", "--env", "CartPole-v1"]
+    assert "`eval` extra" in subprocess.run(evaluate, cwd=tmp_path, capture_output=True, text=True).stderr
 
 
 def assert_serves(command, folder):

@@ -46,14 +46,14 @@ def run_main(body, *names):
 def test_it_is_clean_c_and_cpp_and_states_its_memory(name, converted):
     export(converted(name))
     for compiler in (AS_CPP, AS_C):
-        succeeds(*compiler, *WARNINGS, "-O2", "policy.c", "policy_test.c", "-lm")
+        succeeds(*compiler, *WARNINGS, "-O2", "-fno-stack-protector", "-c", "policy.c")
+        succeeds(compiler[0], "policy.o", *compiler[1:], *WARNINGS, "-O2", "policy_test.c", "-lm")
         assert succeeds("./a.out") == "The self-test passed.\n"
     structs = "observation", "decision", "state", "workspace"
     sizes = run_main("".join(f'printf("%zu ", sizeof(policy_{kind}));' for kind in structs))
     stated = re.findall(r"([\d,]+) for (?:an?|each) ", Path("policy.h").read_text())
     assert [size.replace(",", "") for size in stated] == sizes
 
-    succeeds(*AS_C, "-O2", "-fno-stack-protector", "-c", "policy.c")
     symbols = [line.split()[-2:] for line in succeeds("nm", "policy.o").splitlines()]
     assert {kind for kind, _ in symbols} <= set("TtrU")  # No writable data.
     assert all(symbol.startswith("policy_") for kind, symbol in symbols if kind == "T")

@@ -4,8 +4,6 @@ import json
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ import pytest
 import rlexport
 from tests.cases import assert_same, run_cli
 from tests.exporter.tracing.train_acting import RUNS
+from tests.exporter.tracing.training import train
 
 pytestmark = pytest.mark.slow
 CODE = Path(__file__).with_name("models") / "acting.py"
@@ -25,12 +24,7 @@ ALONE = {
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    command = [sys.executable, Path(__file__).with_name("train_acting.py")]
-    environment = os.environ | {"HOME": str(folder)}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return folder
+    return train("train_acting.py", tmp_path_factory.mktemp("trained"))
 
 
 def assert_answers(artifact, run):

@@ -1,29 +1,20 @@
 """Custom connectors give the answers that RLlib's EnvRunner gave, or are refused with advice that works."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rlexport
-from tests.cases import CASES, Case, assert_same, run_cli
+from tests.cases import Case, assert_same, run_cli
+from tests.exporter.tracing.training import train
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("connectors")
-    command = [sys.executable, Path(__file__).with_name("train_connectors.py")]
-    path = os.pathsep.join(map(str, [Path(__file__).with_name("models"), CASES.with_name("make")]))
-    environment = os.environ | {"HOME": str(folder), "PYTHONPATH": path, "RLLIB_TEST_NO_TF_IMPORT": "1"}
-    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then takes loopback for its address.
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
+    folder = train("train_connectors.py", tmp_path_factory.mktemp("connectors"))
     return lambda name: Case(str(folder / name))
 
 

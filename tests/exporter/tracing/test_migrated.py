@@ -1,14 +1,12 @@
 """A ModelV2 inside RLlib's ModelV2ToRLModule acts as the EnvRunner does."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import rlexport
 from tests.cases import run_cli
+from tests.exporter.tracing.training import train
 
 pytestmark = pytest.mark.slow
 MODELS = Path(__file__).with_name("models")
@@ -16,17 +14,7 @@ MODELS = Path(__file__).with_name("models")
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("migrated")
-    command = [sys.executable, Path(__file__).with_name("train_migrated.py")]
-    environment = os.environ | {
-        "HOME": str(folder),
-        "PYTHONPATH": str(MODELS),
-        "RLLIB_TEST_NO_TF_IMPORT": "1",
-    }
-    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then takes loopback for its address.
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return folder
+    return train("train_migrated.py", tmp_path_factory.mktemp("migrated"))
 
 
 def assert_verifies(artifact, checkpoint, *options):

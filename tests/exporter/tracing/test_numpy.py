@@ -33,17 +33,24 @@ def program(body):
     return compiled(f"def program(obs):\n    a, b, u, i, d = obs.values()\n{lines}\n")
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_drawn_programs(engine, tmp_path):
-    compared = []
+@pytest.fixture(scope="module")
+def drawn(tmp_path_factory):
+    """The artifact of each drawn program that is not refused, by seed."""
+    artifacts, folder = {}, tmp_path_factory.mktemp("drawn")
     for seed in range(PROGRAMS):
-        source = draw_program(seed)
         try:
-            artifact = traced(compiled(source), tmp_path / str(seed))
+            artifacts[seed] = traced(compiled(draw_program(seed)), folder / str(seed))
         except Escape as error:
-            assert "<program>, line" in str(error), source
-        else:
-            compared.append(assert_traced_rightly(compiled(source), artifact, engine, seed))
+            assert "<program>, line" in str(error), draw_program(seed)
+    return artifacts
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_drawn_programs(engine, drawn):
+    compared = [
+        assert_traced_rightly(compiled(draw_program(seed)), artifact, engine, seed)
+        for seed, artifact in drawn.items()
+    ]
     assert len(compared) > 0.8 * PROGRAMS
     assert min(compared) > 0
 

@@ -1,18 +1,15 @@
 """A project's folder, code for an older Ray, and a shared encoder give the answers that RLlib gave."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rlexport
 from tests.cases import Case, assert_same, run_cli
+from tests.exporter.tracing.training import train
 
 pytestmark = pytest.mark.slow
 EXAMPLE = "ray.rllib.examples.multi_agent.shared_encoder_cartpole"
@@ -58,12 +55,7 @@ def test_a_training_script_for_an_older_ray(tmp_path):
 
 @pytest.fixture(scope="module")
 def shared_encoder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shared-encoder")
-    command = [sys.executable, Path(__file__).with_name("train_shared_encoder.py")]
-    environment = os.environ | {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return folder
+    return train("train_shared_encoder.py", tmp_path_factory.mktemp("shared-encoder"))
 
 
 def convert(folder, output, **options):

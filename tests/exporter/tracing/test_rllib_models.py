@@ -1,14 +1,12 @@
 """Custom RLlib models give the answers that RLlib's sampler gave."""
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import rlexport
-from tests.cases import CASES, Case, all_cases, run_cli
+from tests.cases import Case, all_cases, run_cli
+from tests.exporter.tracing.training import train
 
 pytestmark = pytest.mark.slow
 # make_cases.py has more, for other releases too.
@@ -36,15 +34,7 @@ EXAMPLES = [
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    environment = {
-        "PYTHONPATH": str(CASES.with_name("make")),
-        "HOME": str(folder),
-        "TF_USE_LEGACY_KERAS": "1",
-    }
-    command = [sys.executable, Path(__file__).with_name("make_cases.py"), *TRAINED, *EXAMPLES]
-    done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return folder / "cases"
+    return train("make_cases.py", folder, *TRAINED, *EXAMPLES, tensorflow=True) / "cases"
 
 
 @pytest.mark.parametrize(

@@ -53,14 +53,20 @@ def on_tensorflow(model, inputs):
 
 
 def on_c(model, inputs):
-    """The source must also compile as C and as C++ without a warning."""
+    return each_on_c([(model, inputs)])[0]
+
+
+def each_on_c(graphs):
+    """Run each (model, inputs) from one source, which must also compile as C and as C++ without a warning."""
     from rlexport.runtime.engines.in_c.engine import Library
     from rlexport.runtime.engines.in_c.source import Source
 
     source = Source()
-    source.add("test", model, b"", inputs)
+    for at, (model, inputs) in enumerate(graphs):
+        source.add(f"test{at}", model, b"", inputs)
     assert_compiles_cleanly("-Wno-unused-function", "-fsyntax-only", "-", text=source.text())
-    return Library(source).row_call("test")(inputs)
+    library = Library(source)
+    return [library.row_call(f"test{at}")(inputs) for at, (_, inputs) in enumerate(graphs)]
 
 
 def assert_same_arrays(found, expected, label=""):

@@ -10,6 +10,7 @@ from rlexport.formats.graph_check import OPERATORS
 from tests.runtime.engines.graphs import (
     assert_capturable,
     assert_same_arrays,
+    each_on_c,
     model_of,
     on_c,
     on_onnxruntime,
@@ -35,9 +36,12 @@ def run(request):
 
 @pytest.mark.parametrize("operator", sorted(OPERATORS))
 def test_the_standards_own_cases(run, operator, standard_cases):
-    assert standard_cases[operator]
-    for name, model, inputs, outputs in standard_cases[operator]:
-        assert_same_arrays(run(model, inputs), outputs, name)
+    cases = standard_cases[operator]
+    assert cases
+    graphs = [(model, inputs) for _, model, inputs, _ in cases]
+    answers = each_on_c(graphs) if run is on_c else [run(*graph) for graph in graphs]
+    for (name, _, _, outputs), found in zip(cases, answers, strict=True):
+        assert_same_arrays(found, outputs, name)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
