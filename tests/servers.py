@@ -48,6 +48,10 @@ class Server:
         return response.json()
 
 
+def http_client(url):
+    return httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False)
+
+
 @contextmanager
 def serving(*arguments, env=None):
     command = [sys.executable, "-m", "rlexport", "serve", "--port", "0", *map(str, arguments)]
@@ -62,7 +66,7 @@ def serving(*arguments, env=None):
 
         try:
             url = eventually(address, timeout=120)[1]
-            with httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http:
+            with http_client(url) as http:
                 http.get("/healthz").raise_for_status()
                 yield Server(url, http, process, log_file)
         finally:

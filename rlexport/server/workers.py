@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
@@ -143,9 +144,7 @@ class _Supervisor:
             for number in _SIGNALS:
                 signal.signal(number, self._on_signal)
             _open(self._listener)
-            for pipe in self._pipes.values():
-                with suppress(OSError):  # One that has died is replaced.
-                    pipe.send("serve")
+            self._tell(self._pipes, "serve")
             self._keep_alive()
             self._listener.close()
             for worker in self._pipes:
@@ -177,8 +176,7 @@ class _Supervisor:
                     pause = min(2 * pause, _LONGEST_PAUSE)
                 else:
                     pause = _RESTART_PAUSE
-                    with suppress(OSError):
-                        self._pipes[worker].send("serve")
+                    self._tell([worker], "serve")
 
     def _spawn(self, index: int) -> Any:
         options = replace(self._options, engine=replace(self._options.engine, worker=index))
@@ -202,9 +200,13 @@ class _Supervisor:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._stopping = True
-        for pipe in self._pipes.values():
+        self._tell(self._pipes, number)
+
+    def _tell(self, workers: Iterable[Any], message: str | int) -> None:
+        """Send each worker a message. One that has died is left to `_keep_alive`."""
+        for worker in workers:
             with suppress(OSError):
-                pipe.send(number)
+                self._pipes[worker].send(message)
 
 
 def _work(

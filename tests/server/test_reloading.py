@@ -2,9 +2,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import httpx
 import pytest
 from websockets.sync.client import connect
 
@@ -12,7 +10,7 @@ import rlexport
 from tests.cases import assert_same
 from tests.server.test_socket import ask
 from tests.server.zoo import POLE, assert_error, lstm_steps, metric
-from tests.servers import eventually, publish, serving
+from tests.servers import eventually, http_client, publish, serving
 
 STEP = {"obs": lstm_steps()[0]["obs"], "reward": 1, "include": ["dist_inputs"]}
 
@@ -29,11 +27,12 @@ def server(tmp_path_factory):
 
 
 class Model:
-    def __init__(self, server, name):
+    def __init__(self, server, name, http=None):
         self.server, self.name, self.folder = server, name, server.folder / name
+        self.http = http or server.http
 
     def post(self, **body):
-        return self.server.http.post("/act", json={"model": self.name, **STEP, "state": None, **body})
+        return self.http.post("/act", json={"model": self.name, **STEP, "state": None, **body})
 
     def act(self, **body):
         return self.post(**body).raise_for_status().json()
@@ -145,8 +144,8 @@ def test_no_request_fails_while_artifacts_are_replaced(model, lstms):
 
     def keep_asking():
         # A client shared between threads may close a connection on which another thread has its reply.
-        with httpx.Client(base_url=model.server.url, timeout=60, trust_env=False, verify=False) as http:
-            own = Model(SimpleNamespace(http=http, folder=model.server.folder), model.name)
+        with http_client(model.server.url) as http:
+            own = Model(model.server, model.name, http)
             while not done.is_set():
                 versions.add(own.act()["version"])
 

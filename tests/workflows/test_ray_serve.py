@@ -5,14 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 
 import rlexport
 from tests.cases import assert_same
 from tests.clusters import local_ray
-from tests.servers import FATAL, eventually, free_port, with_stand_ins
+from tests.servers import FATAL, eventually, free_port, http_client, with_stand_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Ray's own.
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"
@@ -43,7 +42,7 @@ def cluster():
     port = free_port()
     with (
         local_ray(cpus=4, gpus=1) as address,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http,
+        http_client(f"http://127.0.0.1:{port}") as http,
     ):
         from ray import serve
 
