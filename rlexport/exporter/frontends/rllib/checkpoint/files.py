@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -104,10 +104,26 @@ def cannot_tell(folder: Path, names: list[str]) -> Error:
 
 def subfolders(folder: Path) -> list[Path]:
     """Return the folders in a folder by name, without hidden ones and those that macOS or a NAS adds."""
+    return [item for item in _folders(folder) if not item.name.startswith(_HIDDEN)]
+
+
+def policy_folders(folder: Path) -> list[Path]:
+    """Return the folders in a folder of policies or modules. One with a hidden name counts if it has weights.
+
+    Each is named after its id, which may begin with a dot.
+    """
+    return [item for item in _folders(folder) if not item.name.startswith(_HIDDEN) or _has_weights(item)]
+
+
+def _has_weights(folder: Path) -> bool:
+    with suppress(PermissionError):  # A system's folder may be closed to the user.
+        return any(state_files(folder, stem) for stem in ("policy_state", "module_state"))
+    return False
+
+
+def _folders(folder: Path) -> list[Path]:
     try:
-        return sorted(
-            item for item in folder.iterdir() if item.is_dir() and not item.name.startswith(_HIDDEN)
-        )
+        return sorted(item for item in folder.iterdir() if item.is_dir())
     except (FileNotFoundError, NotADirectoryError):
         return []
 

@@ -24,8 +24,8 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     COPY_AGAIN,
     collect_errors,
     load_dict,
+    policy_folders,
     quoted,
-    subfolders,
     wrap_errors,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.leftovers import existing
@@ -103,7 +103,7 @@ def read_modules(path: Path) -> Checkpoint:
     """Read one module's folder, a MultiRLModule's or a learner's, apart from any algorithm."""
     is_own = saved_last_by_module(path)
     folder = path if is_own else modules_folder(path) or path
-    members = list(filter(is_module, subfolders(folder)))
+    members = list(filter(is_module, policy_folders(folder)))
     if members and (not is_own or listed_modules(folder)):
         names, leftovers = member_ids(folder)
         policies = read_members(folder, names)

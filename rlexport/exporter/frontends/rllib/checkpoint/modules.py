@@ -14,10 +14,10 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     collect_errors,
     load,
     load_json,
+    policy_folders,
     quoted,
     state_file,
     state_files,
-    subfolders,
     wrap_errors,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.specs import (
@@ -48,7 +48,7 @@ _CONTAINERS = (
 def modules_folder(path: Path, places: Sequence[tuple[str, ...]] = MODULE_PLACES) -> Path | None:
     """Return the folder of modules in a checkpoint of an algorithm, of its learner group or of a learner."""
     tails = [place[start:] for place in places for start in range(len(place))]
-    return next((folder for tail in tails if subfolders(folder := path.joinpath(*tail))), None)
+    return next((folder for tail in tails if policy_folders(folder := path.joinpath(*tail))), None)
 
 
 def is_module(folder: Path) -> bool:
@@ -71,7 +71,7 @@ def member_ids(folder: Path, configured: Set[str] = frozenset()) -> tuple[list[s
     when their files are missing, every folder counts.
     """
     listed = listed_modules(folder)
-    saved = {item.name: item for item in subfolders(folder)}
+    saved = {item.name: item for item in policy_folders(folder)}
     if not listed:
         listed = saved.keys() & configured or set(saved)
     members = sorted(listed | (saved.keys() & configured))
@@ -90,7 +90,7 @@ def read_members(
 ) -> dict[str, StoredPolicy]:
     """Read these modules of a MultiRLModule. Each needs all the others, if that is the user's own."""
     cls, listed, model_config = _container(folder)
-    saved = {item.name: item for item in subfolders(folder)}
+    saved = {item.name: item for item in policy_folders(folder)}
 
     def read(name: str) -> StoredPolicy:
         if name in saved:

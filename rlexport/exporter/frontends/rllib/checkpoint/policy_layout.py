@@ -19,9 +19,9 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     collect_errors,
     load_dict,
     load_optional,
+    policy_folders,
     quoted,
     state_file,
-    subfolders,
     wrap_errors,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.markers import iteration_of, ray_version
@@ -50,7 +50,7 @@ def read_algorithm(path: Path, state: dict[Any, Any], ignored: Counter[str], onl
     """
     worker, config = fields_of(state.get("worker")), read_config(state.get("config"))
     inline = {policy_id(key): value for key, value in fields_of(worker.get("policy_states")).items()}
-    folders = [] if inline else subfolders(path / "policies")
+    folders = [] if inline else policy_folders(path / "policies")
     listed = [policy_id(key) for key in worker.get("policy_ids", ())]
     # With checkpoint_trainable_policies_only, the marker lists fewer than the worker does.
     written = load_optional(path / "rllib_checkpoint.json").get("policy_ids")

@@ -18,11 +18,11 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     decode,
     load_dict,
     load_optional,
+    policy_folders,
     quoted,
     read_bytes,
     state_file,
     state_files,
-    subfolders,
     wrap_errors,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.leftovers import damage_notes, existing, leftover_notes
@@ -135,7 +135,11 @@ def _read_last_save(folder: Path, marker: dict[str, Any], only: str | None) -> C
         checkpoint = policy_layout.read_lone_policy(folder, load_dict(policy_file, ignored), ignored)
         checkpoint.leftovers += existing(folder, "policies", *module_layout.PARTS)
         return checkpoint
-    if not algorithm_file and not (folder / "learner_group").is_dir() and not subfolders(folder / "policies"):
+    if (
+        not algorithm_file
+        and not (folder / "learner_group").is_dir()
+        and not policy_folders(folder / "policies")
+    ):
         if (folder / _MARKER).is_file() and not state_files(folder, "module_state"):
             raise Error("corrupt", f"{quoted(folder)} is incomplete: its state file is missing. {COPY_AGAIN}")
         return module_layout.read_modules(folder)
@@ -150,7 +154,7 @@ def _read_last_save(folder: Path, marker: dict[str, Any], only: str | None) -> C
         has_worker = "policy_ids" in fields_of(None if is_single_file(state) else state.get("worker"))
         if is_single_file(state):
             checkpoint = read_single_file(folder, state, ignored)
-        elif has_worker or (subfolders(folder / "policies") and not (state and modules_folder(folder))):
+        elif has_worker or (policy_folders(folder / "policies") and not (state and modules_folder(folder))):
             checkpoint = policy_layout.read_algorithm(folder, state, ignored, only)
         else:
             checkpoint = module_layout.read_algorithm(folder, state, ignored, only)

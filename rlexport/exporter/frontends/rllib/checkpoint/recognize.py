@@ -12,9 +12,9 @@ from rlexport.exporter.frontends.rllib.checkpoint.files import (
     COPY_AGAIN,
     LFS_POINTER,
     STATE_SUFFIXES,
+    policy_folders,
     quoted,
     state_files,
-    subfolders,
 )
 from rlexport.exporter.frontends.rllib.checkpoint.modules import EARLY_MARKER, MODULE_PLACES, modules_folder
 from rlexport.exporter.safe_load.stubs import kind_of
@@ -44,7 +44,7 @@ def is_checkpoint_folder(folder: Path) -> bool:
         or any(
             (folder / name).is_file() for name in (CONSTRUCTOR_FILE, EARLY_MARKER, "rllib_checkpoint.json")
         )
-        or any(state_files(item, "policy_state") for item in subfolders(folder / "policies"))
+        or any(state_files(item, "policy_state") for item in policy_folders(folder / "policies"))
         or _holds_modules(modules_folder(folder))
         or (number_in(folder.name) is not None and has_algorithm_parts(folder))  # It is being written.
     )
@@ -56,7 +56,8 @@ def has_algorithm_parts(folder: Path) -> bool:
 
 def _holds_modules(folder: Path | None) -> bool:
     return folder is not None and any(
-        state_files(item, "module_state") or (item / EARLY_MARKER).is_file() for item in subfolders(folder)
+        state_files(item, "module_state") or (item / EARLY_MARKER).is_file()
+        for item in policy_folders(folder)
     )
 
 

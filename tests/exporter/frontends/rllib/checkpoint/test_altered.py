@@ -44,6 +44,20 @@ def test_a_systems_folder_is_no_connector(name, converted, tmp_path):
     assert convert(folder, tmp_path / "model")[0].id == converted(EARLY_FILTERED.name).id
 
 
+@pytest.mark.parametrize("name", ["2.3.1-ppo-torch-multi-agent", "2.61.0-ppo-torch-multi-agent"])
+def test_a_policys_id_may_begin_with_a_dot(name, tmp_path):
+    case = Case(name)
+    folder = saved_in_turn(tmp_path / "run", case.checkpoint)
+    for file in [*folder.rglob("*.pkl"), *folder.rglob("*.json")]:
+        file.write_bytes(file.read_bytes().replace(b"signal", b".light"))  # Pickles store a text's length.
+    (own,) = folder.rglob("signal")
+    own.rename(own.with_name(".light"))
+    own.with_name(".ipynb_checkpoints").mkdir()
+    artifact, warned = convert(folder, tmp_path / "model")
+    assert set(artifact.spec["policies"]) == {"driver", ".light"} and "ipynb" not in warned
+    case.assert_matches(rlexport.load(artifact, policy=".light"), "signal")
+
+
 def test_a_folders_name_need_not_be_utf8(tmp_path):
     folder = saved_in_turn(tmp_path / os.fsdecode(b"mod\xe8le"), Case(CARTPOLE).checkpoint)
     assert convert(folder, tmp_path / "model")[0].spec["source"]["checkpoint"] == "mod\ufffdle"
