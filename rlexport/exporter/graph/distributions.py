@@ -20,7 +20,7 @@ from rlexport.exporter.graph.nodes import (
     split,
 )
 from rlexport.formats.names import tensor_name
-from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, MultiDiscrete, Space, leaves
+from rlexport.formats.spaces import Box, Discrete, KeyPath, Leaf, MultiBinary, MultiDiscrete, Space, leaves
 from rlexport.formats.spec import SMALLEST_NOISE
 
 _SQUASHED_LOG_STD = (-20, 2)
@@ -58,7 +58,7 @@ class Choice:
 
 def raw_action(path: KeyPath, leaf: Leaf) -> Node:
     """Return this step's action before its transforms, for state to remember."""
-    dtype = "int64" if _categories(leaf) else "float32"
+    dtype = "int64" if isinstance(leaf, MultiBinary) or _categories(leaf) else "float32"
     return Node("chosen", (), leaf.shape, dtype, name=tensor_name("action", path))
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _LOG_STD_LIMIT = "log_std_clip_param_const"
 _SAMPLED_STEPS = (1, 10**9)  # An EnvRunner gives its count when it explores, and a module may anneal by it.
+_RLLIBS = ("ray.rllib.core.", "ray.rllib.models.")
 _DISTRIBUTIONS = {
     **dict.fromkeys(("TorchCategorical", "TorchMultiCategorical", "TorchDiagGaussian"), "gaussian"),
     "TorchSquashedGaussian": "squashed-gaussian",
@@ -177,16 +178,24 @@ def _distribution(model: Any, found: dict[str, Any], batch: Callable[[], dict[st
             return None
         if not np.allclose(explored["action_dist_inputs"].detach(), logits.detach(), equal_nan=True):
             return None
-    kinds = set()
+    kinds: set[str | None] = set()
     for maker in (model.get_inference_action_dist_cls, model.get_exploration_action_dist_cls):
-        kinds |= _kinds(maker().from_logits(logits))
+        kinds |= _kinds(maker().from_logits(logits)) if _is_rllibs(maker()) else {None}
     return kinds.pop() if len(kinds) == 1 else None
+
+
+def _is_rllibs(kind: Any) -> bool:
+    """Return whether only RLlib's code makes a distribution. A user's `from_logits` may return one of RLlib's."""
+    bases = [base for base in getattr(kind, "__mro__", ()) if hasattr(base, "from_logits")]
+    # A partial class keeps its arguments, a MultiDistribution's members among them, to itself.
+    fixed = kind._merge_kwargs() if hasattr(kind, "_merge_kwargs") else {}
+    members = nests.flatten(fixed.get("child_distribution_cls_struct")).values()
+    is_own = all(part.__module__.startswith(_RLLIBS) for part in [kind.from_logits, *bases])
+    return is_own and all(map(_is_rllibs, members))
 
 
 def _kinds(distribution: Any) -> set[str | None]:
     own = type(distribution)
-    if not own.__module__.startswith(("ray.rllib.core.", "ray.rllib.models.")):
-        return {None}
     if own.__name__ == "TorchMultiDistribution":
         return {kind for child in distribution._flat_child_distributions for kind in _kinds(child)}
     return {_DISTRIBUTIONS.get(own.__name__)}
