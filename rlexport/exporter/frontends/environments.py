@@ -2,8 +2,6 @@
 
 import math
 import re
-import sys
-from collections import OrderedDict
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -12,6 +10,7 @@ import numpy as np
 from rlexport.errors import Error, brief, import_extra
 from rlexport.formats.spaces import Box, Discrete, SpacePair, Tuple, box
 from rlexport.formats.spaces.gym import from_gym
+from rlexport.isolation.guest.envs.key_orders import first_observations
 
 _HUGE = float(np.finfo(np.float32).max)
 
@@ -83,27 +82,11 @@ def _made(name: str) -> Any:
         ) from error
 
 
-def first_observations(env: Any, *, ordered_samples: bool) -> list[Any]:
-    """Reset the user's environment and take one random step. Return the observations, as far as it runs.
-
-    `ordered_samples` makes a Dict's `sample` return an OrderedDict, as it did before Gymnasium 1.0.
-    """
-    observations = []
+def env_observations(env: Any) -> list[Any]:
+    """Return the `first_observations` of an environment that the user names or passes, or none if it does not run."""
     with ExitStack() as stack, suppress(Exception):
-        env = stack.enter_context(_made(env)) if isinstance(env, str) else env
-        if ordered_samples and (spaces := sys.modules.get("gymnasium.spaces")):
-            sample = spaces.Dict.sample
-            stack.callback(setattr, spaces.Dict, "sample", sample)
-            spaces.Dict.sample = lambda *given, **options: OrderedDict(sample(*given, **options))
-        first = env.reset()
-        # Old Gym's reset returns no info. Its observation may itself be a tuple.
-        with_info = isinstance(first, tuple) and not env.observation_space.contains(first)
-        observations.append(first[0] if with_info else first)
-        action = env.action_space.sample()
-        if hasattr(env, "get_agent_ids") or hasattr(env, "possible_agents"):
-            action = {agent: env.action_space.sample() for agent in observations[0]}
-        observations.append(env.step(action)[0])
-    return observations
+        return first_observations(stack.enter_context(_made(env)) if isinstance(env, str) else env)
+    return []
 
 
 def shown_env(name: str | None) -> str | None:

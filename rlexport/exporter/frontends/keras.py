@@ -54,7 +54,7 @@ def load(model: Any, options: ConvertOptions) -> ArtifactIR:
 
     if options.wrappers is None:
         return _traced(model, options)
-    return with_wrappers(partial(_traced, model), options, {})
+    return with_wrappers(lambda given, _: _traced(model, given), options, {})
 
 
 def _traced(model: Any, options: ConvertOptions) -> ArtifactIR:

@@ -5,6 +5,7 @@ It returns new ones. A frontend lists the transforms that training applied, in t
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -51,6 +52,19 @@ Features: TypeAlias = "Feature | dict[str, Features] | tuple[Features, ...]"
 Transform: TypeAlias = Callable[[Features], Features]
 
 
+class FeatureDict(dict[str, Features]):
+    """A Dict's features in the order of its space, where code that iterates over the dict may get another.
+
+    `source` is the path of the environment's dict that decides that order. `order` is known once code made the dict.
+    """
+
+    def __init__(
+        self, items: Mapping[str, Features], source: KeyPath | None = None, order: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(items)
+        self.source, self.order = source, order
+
+
 def apply_transforms(features: Features, transforms: Iterable[Transform]) -> Features:
     for transform in transforms:
         features = transform(features)
@@ -86,7 +100,9 @@ def space_of(features: Features) -> Space:
 
 def map_features(features: Features, change: Callable[[Feature], Feature]) -> Features:
     if isinstance(features, dict):
-        return {key: map_features(item, change) for key, item in features.items()}
+        changed = copy(features)
+        changed.update({key: map_features(item, change) for key, item in features.items()})
+        return changed
     if isinstance(features, tuple):
         return tuple(map_features(item, change) for item in features)
     return change(features)

@@ -23,7 +23,7 @@ from rlexport.exporter.graph.nodes import (
     weight,
 )
 from rlexport.exporter.graph.recurrent import memory
-from rlexport.exporter.graph.transforms import Feature, Features
+from rlexport.exporter.graph.transforms import Feature, FeatureDict, Features
 from rlexport.exporter.tracing.checking import NodeRunner
 from rlexport.formats.names import tensor_name
 from rlexport.formats.spaces import Array, Box, Dict, Space, Tuple, leaves, tensor_dtype
@@ -89,7 +89,10 @@ class Lowering:
             members = dict(enumerate(declared.spaces)) if isinstance(declared, Tuple) else {}
             return tuple(self._nest((*path, key), members.get(key)) for key in keys)
         known = declared.spaces if isinstance(declared, Dict) else {}
-        return {key: self._nest((*path, key), known.get(key)) for key in keys}
+        in_space = known if known.keys() == keys.keys() else keys
+        return FeatureDict(
+            {key: self._nest((*path, key), known.get(key)) for key in in_space}, order=tuple(keys)
+        )
 
     def _lower(self, number: int, operation: Operation) -> Node:
         kind, shape, dtype = operation.kind, operation.shape, operation.dtype

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from rlexport.isolation.guest.numpy_tracing import wrappers as guest
 from rlexport.isolation.guest.numpy_tracing.program import Program
 from rlexport.isolation.guest.tracing import nests
 from rlexport.isolation.launcher import call_guest, refusals_as_errors
+from rlexport.storage.paths import StrPath
 
 _CAUSES = (
     f"{LIKELY_CAUSES}\nTo apply one and those inside it yourself, and fold in the rest, add --after NAME"
@@ -32,13 +33,19 @@ _CAUSES = (
 
 
 def with_wrappers(
-    load: Callable[[ConvertOptions], ArtifactIR], options: ConvertOptions, env_config: Mapping[str, Any]
+    load: Callable[[ConvertOptions, Sequence[Any]], ArtifactIR],
+    options: ConvertOptions,
+    env_config: Mapping[str, Any],
+    *,
+    sorts_action: bool = False,
 ) -> ArtifactIR:
     """Return a source's IR with the wrappers of `options.wrappers` in each policy.
 
-    `load` makes the IR. It gets the wrapped environment's spaces where the source lacks them.
+    `load` makes the IR. It gets the wrapped environment's first observations, and its spaces where the source lacks
+    them. `sorts_action` says that the wrappers got a Dict action with its keys sorted.
     """
-    traced = _trace(options, env_config)
+    request = guest.WrapperRequest(options.wrappers, dict(env_config), options.after, sorts_action)
+    traced = _trace(request, options.python)
     outer = _pair(traced.outer_spaces)
     if traced.after == options.after:
         options = replace(options, after=None)
@@ -52,17 +59,18 @@ def with_wrappers(
     spaces = dict(zip(("observation", "action"), msgspec.to_builtins(outer), strict=True))
     is_given = options.spaces is not None or options.env is not None
     try:
-        ir = load(options)
+        ir = load(options, traced.observations)
         if (
             not is_given
             and ir.source.layout != "rlmodule"
             and any(_mismatches(item, outer) for item in ir.policies.values())
         ):
-            ir = load(replace(options, spaces=spaces))  # The files may record only a preprocessor's space.
+            # The files may record only a preprocessor's space.
+            ir = load(replace(options, spaces=spaces), traced.observations)
     except Error as error:
         if error.code != "needs-spaces" or is_given:
             raise
-        ir = load(replace(options, spaces=spaces))
+        ir = load(replace(options, spaces=spaces), traced.observations)
     for name, policy in ir.policies.items():
         _require_fit(name, policy, outer, exact=ir.source.layout == "rlmodule")
         _fold(policy, traced)
@@ -71,14 +79,13 @@ def with_wrappers(
     return ir
 
 
-def _trace(options: ConvertOptions, env_config: Mapping[str, Any]) -> guest.TracedWrappers:
-    request = guest.WrapperRequest(options.wrappers, dict(env_config), options.after)
+def _trace(request: guest.WrapperRequest, python: StrPath | None) -> guest.TracedWrappers:
     traced: guest.TracedWrappers
-    if isinstance(options.wrappers, str):
+    if isinstance(request.env, str):
         traced = call_guest(
             ".numpy_tracing.wrappers:main",
             request,
-            python=options.python,
+            python=python,
             purpose="Tracing the wrappers",
             answer=draw,
         )

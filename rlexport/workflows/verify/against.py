@@ -107,7 +107,7 @@ def verify_against(
         )
         for at, (name, script) in enumerate(scripts.items())
     }
-    notes = dict.fromkeys(_notes(spec, list(policies), result))
+    notes = dict.fromkeys([*_notes(spec, list(policies), result), *_order_notes(spec, comparisons)])
     unchecked = dict.fromkeys(_unchecked(spec, list(policies), settings, result))
     return Verdict(result["ray_version"], comparisons, list(notes), list(unchecked))
 
@@ -167,13 +167,29 @@ def _notes(spec: Spec, names: list[str], result: Mapping[str, Any]) -> Iterator[
         yield f"These do not import here, and the sampler did not call them: {listing(result['absent'])}."
 
 
+def _order_notes(spec: Spec, comparisons: Mapping[str, Comparison]) -> Iterator[str]:
+    for name, comparison in comparisons.items():
+        if comparison.first_mismatch and any(dict_orders(spec.policies[name].observation_space, {})):
+            yield (
+                "If your environment orders a dict's keys otherwise than its space, RLlib needs that here too, as in "
+                """--set 'dict_order.observation=["FIRST","SECOND"]'"""
+            )
+
+
 def _unchecked(
     spec: Spec, names: list[str], settings: Mapping[str, Any], result: Mapping[str, Any]
 ) -> Iterator[str]:
     for name in names:
         entry = spec.policies[name]
-        for _, _, setting in dict_orders(entry.observation_space, settings) if result["flattens"] else ():
-            if setting:
+        for path, _, setting in dict_orders(entry.observation_space, settings):
+            assumed = f"--set {tensor_name('dict_order.observation', path)}=space"
+            is_stated = "dict_order" in settings or tensor_name("dict_order.observation", path) in settings
+            if not is_stated and any(item.settle == assumed for item in entry.assumptions):
+                yield (
+                    f"Your code depends on the order of the keys of {tensor_name('observation', path)}, and RLlib "
+                    f"got the one that convert assumed. If your environment returns that, say so here too: {assumed}"
+                )
+            elif setting and result["flattens"]:
                 yield (
                     f"The keys of {setting.removeprefix('dict_order.')} are not sorted, and nothing records whether "
                     f"your environment returned a plain dict there or an OrderedDict. Say which: "
@@ -214,7 +230,7 @@ def dict_orders(
             yield path, list(map(str, stated)), None
         elif stated in ("space", "sorted", None):
             is_guess = stated is None and own != sorted(own)
-            yield path, own if stated == "space" else None, setting if is_guess else None
+            yield path, {"space": own, "sorted": sorted(own)}.get(stated), setting if is_guess else None
         else:
             raise Error("bad-argument", f"{setting} must be sorted, space, or a list of {listing(own)}.")
     if isinstance(space, Dict | Tuple):

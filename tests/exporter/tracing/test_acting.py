@@ -5,9 +5,11 @@ import os
 import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, MultiBinary
 
 import rlexport
 from tests.cases import assert_same, run_cli
@@ -117,6 +119,25 @@ Student._forward_exploration = explore
         rlexport.load(artifact).episode(explore=True)
 
 
+def test_a_distribution_that_returns_one_of_rllibs_is_traced(trained, tmp_path):
+    contrary = """
+from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
+
+class Contrary(TorchCategorical):
+    @classmethod
+    def from_logits(cls, logits, **_):
+        return TorchCategorical(logits=-logits)
+
+Student.get_inference_action_dist_cls = Student.get_exploration_action_dist_cls = lambda self: Contrary
+"""
+    (tmp_path / "acting.py").write_text(CODE.read_text() + contrary)
+    policy = rlexport.load(
+        rlexport.convert(trained / "student", tmp_path / "out", code=tmp_path / "acting.py")
+    )
+    for observation, logits, _ in json.loads((trained / "student.json").read_text()):
+        assert policy.act(np.float32(observation)) == np.argmin(logits)
+
+
 MODEL_V2 = """
 import torch
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
@@ -140,7 +161,7 @@ class Model(TorchModelV2, torch.nn.Module):
 """
 
 
-def convert_model_v2(folder, added, valued="0", source=MODEL_V2, **settings):
+def convert_model_v2(folder, added, valued="0", source=MODEL_V2, env="CartPole-v1", **settings):
     state = {"default_policy": {"weights": {"scale": np.ones(1, "f")}, "global_timestep": 0}}
     (folder / "checkpoint-1").write_bytes(
         pickle.dumps({"worker": pickle.dumps({"state": state, "filters": {}})})
@@ -148,7 +169,7 @@ def convert_model_v2(folder, added, valued="0", source=MODEL_V2, **settings):
     (folder / "model.py").write_text(source.format(added=added, valued=valued))
     options = {
         "code": folder / "model.py",
-        "env": "CartPole-v1",
+        "env": env,
         "settings": {"algorithm": "PPO", **settings},
     }
     return rlexport.load(rlexport.convert(folder / "checkpoint-1", folder / "out", **options))
@@ -203,3 +224,20 @@ def test_a_model_without_state_gets_lengths_only_where_the_sampler_gave_them(
 def test_a_value_that_needs_a_column_of_the_sampler_is_left_out(tmp_path):
     policy = convert_model_v2(tmp_path, "0", valued='self.batch.get("eps_id", 0)')
     assert policy.episode().decide(np.zeros(4, "f")).value is None
+
+
+@pytest.mark.filterwarnings("ignore:rlexport assumes")
+def test_a_distribution_may_give_a_multi_binary_action(tmp_path):
+    switches = """
+from ray.rllib.models.torch.torch_action_dist import TorchDistributionWrapper
+
+class Switches(TorchDistributionWrapper):
+    required_model_output_shape = staticmethod(lambda space, config: space.n)
+
+    def deterministic_sample(self):
+        return (self.inputs > 0).float()
+"""
+    env = SimpleNamespace(observation_space=Box(-1, 1, (4,)), action_space=MultiBinary(2))
+    settings = {"model.custom_model": "Model", "model.custom_action_dist": "Switches"}
+    policy = convert_model_v2(tmp_path, "0", source=MODEL_V2 + switches, env=env, **settings)
+    assert policy.act(np.float32([-1, 1, 0, 0])).tolist() == [0, 1]

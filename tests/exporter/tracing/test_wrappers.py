@@ -612,3 +612,14 @@ def test_the_commands_know_that_it_takes_the_bare_environment(cartpole, tmp_path
     assert [rlexport.Artifact(path.parent).id for path in tmp_path.glob("models/*/[0-9]*/spec.json")] == [
         rlexport.Artifact(out).id
     ]
+
+
+def test_a_wrapper_that_tells_integer_types_apart_is_refused(converted, tmp_path):
+    def flipping(kind):
+        def flip(action):
+            return 1 - action if isinstance(action, kind) else action
+
+        return lambda: fitted(wrappers.TransformAction(Plant(), flip, None), converted)
+
+    assert "`np.integer` is both" in refusal(flipping(np.int64), tmp_path).message
+    check(flipping(int | np.integer), converted, tmp_path)

@@ -1,5 +1,6 @@
 """What one policy's IR is built from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ class Context:
     settings: Settings
     notes: Notes
     traces: dict[bytes, Any] = field(default_factory=dict)  # Of the user's connectors, for all policies.
+    observations: Sequence[Any] = ()  # The `first_observations` of the environment of --wrappers.
     traced: dict[str, None] = field(default_factory=dict)  # The names of those that this entry holds.
 
     def sampler_setting(self, key: str, *, inferable: bool = True) -> Any:

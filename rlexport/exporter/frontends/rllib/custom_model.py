@@ -12,6 +12,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.stored import Container
 from rlexport.exporter.frontends.rllib.context import Context, Network
 from rlexport.exporter.frontends.rllib.custom_parts import custom_parts
 from rlexport.exporter.frontends.rllib.guest_values import plain_value
+from rlexport.exporter.frontends.rllib.key_orders import assume_orders, orders_for_code
 from rlexport.exporter.frontends.rllib.policy_stack.continuous_control import sac_distribution
 from rlexport.exporter.frontends.rllib.policy_stack.exploration import exploration_tensors
 from rlexport.exporter.frontends.rllib.policy_stack.inputs import ModelInput
@@ -25,7 +26,7 @@ from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import Feature, Features, members, space_of
 from rlexport.exporter.safe_load.stubs import class_name
 from rlexport.exporter.tracing.tracer import in_worker, sampler_inputs, trace
-from rlexport.formats.spaces import Box, Dict, Space, Tuple, leaves, nest
+from rlexport.formats.spaces import Box, Dict, MultiBinary, Space, Tuple, leaves, nest
 from rlexport.formats.spec import Layer
 from rlexport.isolation.guest.configs import NAME, OBJECT, SPACE
 from rlexport.isolation.guest.project.code import DEFAULTS_WERE_USED
@@ -67,7 +68,9 @@ def custom_network(
         "obs": features,
         "parts": inputs.parts if inputs and isinstance(inputs.space, Dict | Tuple) else None,
     }
-    nodes = nests.apply(_model_node, given) | {"reward": inputs.reward if inputs else previous_reward()}
+    orders, guessed = orders_for_code(context, given)
+    nodes = nests.reordered(nests.apply(_model_node, given), orders)
+    nodes["reward"] = inputs.reward if inputs else previous_reward()
     if nodes["parts"] is None:
         del nodes["parts"]
     custom: dict[str, str | None] = {}
@@ -80,6 +83,8 @@ def custom_network(
         )
         wrapped = wrapped or bool(config["model"].pop("custom_preprocessor", None))  # It is applied already.
         custom = {**custom_classes(config)} or {"model.custom_model": None}
+    # Only the user's own distribution gives a MultiBinary action.
+    has_built_in = not any(isinstance(leaf, MultiBinary) for _, leaf in leaves(space))
     request = TraceRequest(
         code=list(context.options.code or ()),
         framework=framework,
@@ -96,7 +101,8 @@ def custom_network(
         observation_space=msgspec.to_builtins(inputs.space if inputs else spaces[0]),
         model_space=msgspec.to_builtins(_model_space(context, features)),
         action_space=msgspec.to_builtins(space),
-        num_outputs=distribution.width(space),
+        num_outputs=distribution.width(space) if has_built_in else 0,
+        guessed_orders=guessed,
         wrapped=wrapped,
         sees_previous_step=not stored.is_migrated,
         always_has_lengths=_always_has_lengths(context, framework),
@@ -114,6 +120,8 @@ def custom_network(
         request.inference_only, request.guesses_copy = acting_copies(context)
     outputs, result = trace(in_worker("trace", context.options.python), request, nodes, spaces)
     _take_notes(context, result)
+    if result.depends_on_order:
+        assume_orders(context, given, guessed, "The model")
     return _network(outputs, _MODULE_DISTRIBUTIONS.get(result.distribution, distribution), space)
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from rlexport.errors import Error, brief, shell_word
-from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector, maps_agents
 from rlexport.exporter.frontends.rllib.context import BY_AGENT, Context
 from rlexport.exporter.frontends.rllib.custom_model import model_config, note_environment
 from rlexport.exporter.frontends.rllib.guest_values import plain_value
+from rlexport.exporter.frontends.rllib.key_orders import assume_orders, orders_for_code, pass_on_sources
 from rlexport.exporter.graph.distributions import raw_action
 from rlexport.exporter.graph.nodes import Node, cast, reshape, take
 from rlexport.exporter.graph.recurrent import earlier, previous_reward, window
@@ -99,10 +100,8 @@ def observation_connector(
             f"are lost. Give each a class of its own, and train again.\n{_way_out(context, name)}",
         )
     request = _request(context, connector, "obs", space_of(features), history.action_space, agent)
-    traced = _trace(
-        context, replace(request, is_in_batch=is_in_batch), f"The connector {name}", _way_out(context, name)
-    )
-    return _lowered(context, traced, name, features, history), traced.edits_batch
+    request = replace(request, is_in_batch=is_in_batch)
+    return _observation_step(context, request, f"The connector {name}", name, features, history)
 
 
 def declared_space(
@@ -147,8 +146,9 @@ def preprocessor(context: Context, name: str, features: Features) -> Feature:
     config = model_config(context)["model"]
     space = msgspec.to_builtins(space_of(features))
     request = ConnectorRequest(list(context.options.code or ()), name, "", space, space, config)
-    traced = _trace(context, request, f"The preprocessor {name}", _way_out(context, name))
-    return members(_lowered(context, traced, name, features, History(space_of(features))))[0]
+    history = History(space_of(features))
+    result, _ = _observation_step(context, request, f"The preprocessor {name}", name, features, history)
+    return members(result)[0]
 
 
 def _request(
@@ -160,9 +160,7 @@ def _request(
         for key, value in context.options.settings.items()
         if key.startswith(prefix) and context.settings.is_given(key) and key != f"{prefix}defaults"
     }
-    is_multi_agent = any(
-        item.name.endswith(".AgentToModuleMapping") for item in context.stored.observation_connectors or []
-    )
+    is_multi_agent = maps_agents(context.stored.observation_connectors or [])
     agents = (
         list(dict.fromkeys([agent or "agent", *context.checkpoint.agent_spaces])) if is_multi_agent else []
     )
@@ -226,10 +224,16 @@ def _given(features: Features) -> dict[nests.Path, Node]:
     return nests.flatten({"given": nests.apply(lambda item: item.node, features)})
 
 
-def _lowered(
-    context: Context, traced: TracedConnector, name: str, features: Features, history: History
-) -> Features:
+def _observation_step(
+    context: Context, request: ConnectorRequest, what: str, name: str, features: Features, history: History
+) -> tuple[Features, bool]:
+    """Trace code that takes the observation. Return its result, and whether that lies in the batch."""
+    orders, guessed = orders_for_code(context, features)
+    request = replace(request, orders=orders, guessed_orders=guessed)
+    traced = _trace(context, request, what, _way_out(context, name))
     assert traced.program
+    if traced.depends_on_order:
+        assume_orders(context, features, guessed, what)
     prefix = _claim(context, name)
     refusal = (
         f"The connector {name} reads earlier observations, which the connectors after it have reshaped.\n"
@@ -238,7 +242,9 @@ def _lowered(
     lowering = Lowering(
         traced.program, prefix, _given(features) | history.inputs(traced.program, prefix, refusal)
     )
-    return lowering.features("result", from_guest(traced.space) if traced.space["type"] else None)
+    result = lowering.features("result", from_guest(traced.space) if traced.space["type"] else None)
+    pass_on_sources(features, result)
+    return result, traced.edits_batch
 
 
 def _claim(context: Context, name: str) -> str:

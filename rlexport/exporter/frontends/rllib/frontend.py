@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.read import read_checkpoint
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.custom_parts import is_traced
+from rlexport.exporter.frontends.rllib.key_orders import HAS_GYMNASIUM_1
 from rlexport.exporter.frontends.rllib.module_stack.agents import tells_agents_apart
 from rlexport.exporter.frontends.rllib.notes import combined
 from rlexport.exporter.frontends.rllib.policy import framework, open_context, policy_irs
@@ -45,9 +47,22 @@ def load(source: Path, options: ConvertOptions) -> ArtifactIR:
     else:
         from rlexport.exporter.tracing.wrappers import with_wrappers
 
-        ir = with_wrappers(partial(checkpoint_ir, checkpoint), options, _env_config(checkpoint, options))
+        ir = with_wrappers(
+            partial(checkpoint_ir, checkpoint),
+            options,
+            _env_config(checkpoint, options),
+            sorts_action=_sorts_action(checkpoint, options),
+        )
     ir.source = msgspec.structs.replace(ir.source, **choice.facts)
     return ir
+
+
+def _sorts_action(checkpoint: Checkpoint, options: ConvertOptions) -> bool:
+    """Return whether the environment got a Dict action with sorted keys, as Gymnasium's vector env gives it."""
+    return any(
+        stored.has_vector_env and open_context(checkpoint, name, options).settings.in_release(HAS_GYMNASIUM_1)
+        for name, stored in checkpoint.policies.items()
+    )
 
 
 def _env_config(checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, Any]:
@@ -109,10 +124,15 @@ def inspect(path: Path) -> Inspection:
     return Inspection(msgspec.structs.replace(source, notes=notes), policies, refusals)
 
 
-def checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactIR:
-    """Return the IR of the chosen policies. An error ends with the notes on the files, which may be its cause."""
+def checkpoint_ir(
+    checkpoint: Checkpoint, options: ConvertOptions, observations: Sequence[Any] = ()
+) -> ArtifactIR:
+    """Return the IR of the chosen policies. An error ends with the notes on the files, which may be its cause.
+
+    `observations` are the first of the environment of --wrappers.
+    """
     try:
-        return _checkpoint_ir(checkpoint, options)
+        return _checkpoint_ir(checkpoint, options, observations)
     except Error as error:
         raise Error(error.code, "\n".join([error.message, *checkpoint.notes])) from error
 
@@ -133,7 +153,9 @@ def source_notes(checkpoint: Checkpoint, left_out: list[str]) -> tuple[str, ...]
     return *checkpoint.notes, note
 
 
-def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactIR:
+def _checkpoint_ir(
+    checkpoint: Checkpoint, options: ConvertOptions, observations: Sequence[Any]
+) -> ArtifactIR:
     require_policies(checkpoint, "--policy", options.policies or [])
     require_policies(checkpoint, "--agent", options.agents.values())
     if options.spaces is not None:
@@ -147,7 +169,7 @@ def _checkpoint_ir(checkpoint: Checkpoint, options: ConvertOptions) -> ArtifactI
         if policy_id in left_out:
             continue
         try:
-            context = open_context(checkpoint, policy_id, options, traces)
+            context = replace(open_context(checkpoint, policy_id, options, traces), observations=observations)
             described = policy_irs(context)
             if twice := described.keys() & entries.keys():
                 raise Error(

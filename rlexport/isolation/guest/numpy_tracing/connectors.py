@@ -55,6 +55,8 @@ class ConnectorRequest:
     given: dict[str, Any] = field(default_factory=dict)  # The arguments of --set.
     agent_ids: dict[str, Any] = field(default_factory=dict)  # Those that are no text, by their text.
     modules: list[str] = field(default_factory=list)  # All of a multi-agent run.
+    orders: nests.Orders = field(default_factory=dict)  # Of the observation's dicts, where not the space's.
+    guessed_orders: nests.Orders = field(default_factory=dict)
 
 
 @dataclass
@@ -68,6 +70,7 @@ class TracedConnector:
     edits_batch: bool = False  # Whether the result is in the batch, and the episode keeps what it had.
     shows_module: bool = False  # Whether it computes something else for another module.
     shows_agent: bool = False
+    depends_on_order: bool = False  # Whether a guess of a dict's order changes an answer.
     ray_version: str | None = None
 
 
@@ -91,15 +94,24 @@ def main(request: ConnectorRequest, draw: Callable[[Any], Any]) -> TracedConnect
             except Escape as error:
                 raise Refusal("unsupported", f"{error}.") from None
             spaces = [from_gym(to_gym(space)) for space in (request.observation_space, request.action_space)]
-            samples = draw(spaces)
+            samples = _reordered(draw(spaces), request.orders)
             result.program.episodes = step.record(*samples)
             _require_saved(make(), samples, result.program.episodes, step)
+            result.depends_on_order = any(
+                _answers(step.record(*_reordered(samples, orders))) != _answers(result.program.episodes)
+                for orders in nests.other_orders(request.guessed_orders)
+            )
             if isinstance(step, _Connector) and request.agents:
                 step.require_alone(*samples)
                 step.note_whose(result)
     code.raise_caught_failure()
     result.assumptions, result.ray_version = code.assumptions, sys.modules["ray"].__version__
     return result
+
+
+def _reordered(samples: list[list[Any]], orders: nests.Orders) -> list[list[Any]]:
+    observations, actions = samples
+    return [[nests.reordered(item, orders) for item in observations], actions]
 
 
 def _require_saved(twin: Any, samples: Any, episodes: list[list[RecordedCall]], first: Any) -> None:
@@ -137,7 +149,9 @@ class _Preprocessor:
 
     def trace(self, _: TracedConnector) -> Program:
         tracer = Tracer()
-        given = tracer.input(("given",), self._request.observation_space)
+        given = nests.reordered(
+            tracer.input(("given",), self._request.observation_space), self._request.orders
+        )
         found = tracer.run(
             lambda item: as_result(self._live.transform(item), None), given, owners=[self._live]
         )
@@ -282,7 +296,7 @@ class _Connector:
             return as_result(episode.current if found is None else found, self.space)
 
         given = tracer.input(("given",), request.observation_space if is_observing else request.action_space)
-        found = tracer.run(call, given, owners=[self._live])
+        found = tracer.run(call, nests.reordered(given, request.orders), owners=[self._live])
         if len(places) > 1:
             raise Escape("it writes to the batch on some steps only")
         result.edits_batch = places.pop()
@@ -397,9 +411,11 @@ def _step(episode: Any, observation: Any, action: Any, reward: float) -> None:
         episode.add_env_reset(observation)
 
 
-def _answers(episodes: list[list[RecordedCall]]) -> list[bytes]:
+def _answers(episodes: list[list[RecordedCall]]) -> list[dict[nests.Path, bytes]]:
     return [
-        np.asarray(leaf).tobytes() for calls in episodes for call in calls for leaf in call.outputs.values()
+        {path: np.asarray(leaf).tobytes() for path, leaf in call.outputs.items()}
+        for calls in episodes
+        for call in calls
     ]
 
 

@@ -79,8 +79,9 @@ class Observed:
             path: leaf if path not in self._dtypes else _typed(leaf, self._dtypes[path])
             for path, leaf in nests.flatten(observation).items()
         }
-        typed = nests.fill(observation, leaves)
-        return _in_order_of(typed, self._examples[0]) if self._examples else typed
+        first = nests.dicts(self._examples[0]) if self._examples else {}
+        orders = {path: tuple(level) for path, level in first.items()}
+        return nests.reordered(nests.fill(observation, leaves), orders)
 
 
 def _typed(leaf: Any, dtype: Any) -> Any:
@@ -89,11 +90,3 @@ def _typed(leaf: Any, dtype: Any) -> Any:
 
 def _holds(dtype: Any, array: Any) -> bool:
     return bool(np.all(array.astype(dtype) == array))
-
-
-def _in_order_of(nest: Any, example: Any) -> Any:
-    if isinstance(nest, dict) and isinstance(example, dict):
-        keys = [key for key in example if key in nest]
-        return {key: _in_order_of(nest[key], example.get(key)) for key in (*keys, *nest.keys() - set(keys))}
-    is_tuple = isinstance(nest, tuple) and isinstance(example, tuple)
-    return tuple(map(_in_order_of, nest, example)) if is_tuple else nest

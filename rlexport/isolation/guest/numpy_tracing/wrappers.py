@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 
 from ..envs.adapters import has_agents
+from ..envs.key_orders import first_observations
 from ..envs.making import is_env
 from ..envs.vector_env import checked_env
 from ..envs.wrapping import is_gyms, running_statistics, wrapper_names, wrappers_of
@@ -37,6 +38,7 @@ _DESCRIPTIONS = ("observation_space", "action_space", "spec", "metadata", "rende
 _UNTRACED_REWARD = ("untraced",)  # The input that stands for a reward which a wrapper made.
 _FRESH_COUNT = 20  # Making an environment may reset and step it a few times.
 _EPISODE_STEPS = 32
+_FEWEST_STEPS = 16
 _MOST_COPIES = (
     8  # Of an environment that draws from the global generators. One copy may draw the same by chance.
 )
@@ -52,6 +54,7 @@ class WrapperRequest:
     env: Any
     config: dict[str, Any]  # The checkpoint's env_config.
     after: str | None
+    sorts_action: bool  # Whether the sampler sent a Dict action with its keys sorted.
 
 
 @dataclass
@@ -72,6 +75,7 @@ class TracedWrappers:
     copy_refusal: str | None = None  # How a second copy differs. A failed check of the program says more.
     advice: str = ""  # A likely cause, should the live wrappers differ from the program.
     program: Program | None = None
+    observations: list[Any] = field(default_factory=list)  # The `first_observations` outside the wrappers.
 
 
 def main(request: WrapperRequest, draw: Callable[[Any], Any]) -> TracedWrappers:
@@ -79,8 +83,10 @@ def main(request: WrapperRequest, draw: Callable[[Any], Any]) -> TracedWrappers:
     before = random_state()
     with _opened(request) as env:
         copies = _MOST_COPIES if random_state() != before else 1
-        folding = _Folding(env, request.after, Tracer())
+        folding = _Folding(env, request, Tracer())
         result = folding.run(draw)
+        if "spaces" in result.outer_spaces[0]:
+            result.observations = first_observations(env)
     for _ in range(copies if result.program and not is_env(request.env) else 0):
         with ExitStack() as stack:
             try:
@@ -119,8 +125,8 @@ def _opened(request: WrapperRequest) -> Iterator[Any]:
 
 
 class _Folding:
-    def __init__(self, env: Any, after: str | None, tracer: Tracer) -> None:
-        self._env, self._after, self._tracer = env, after, tracer
+    def __init__(self, env: Any, request: WrapperRequest, tracer: Tracer) -> None:
+        self._env, self._request, self._tracer, after = env, request, tracer, request.after
         self._result = TracedWrappers(_spaces(env))
         self._chain = wrappers_of(env)
         self._result.names = names = wrapper_names(self._chain)
@@ -152,6 +158,7 @@ class _Folding:
         result.bare_spaces[0], result.advice = observed.space, observed.advice
         samples = draw([result.bare_spaces[0], result.outer_spaces[1]])
         samples[0] = [observed.as_given(sample) for sample in samples[0]]
+        samples[1] = list(map(self._as_sent, samples[1]))
         self._given = observed.traced(tracer)
         observation, reward = self._observations(self._given)
         if _operations(observation) == _operations(self._given):
@@ -173,6 +180,7 @@ class _Folding:
                     self._try_stores(wrapper)
                     self._try_endings(wrapper)
             scripted = _play(traced, bare, _Script(samples[0]), samples[1], len(samples[0]))
+            _require_any_integer(partial(_play, traced, bare), *samples)
         result.program.episodes = [*scripted, *_play(active, bare, bare, samples[1], 2 * _EPISODE_STEPS)]
         return result
 
@@ -194,7 +202,7 @@ class _Folding:
 
         A second trace that stops shows nothing, since a wrapper may only be writing its log.
         """
-        other = _Folding(env, self._after, self._tracer)
+        other = _Folding(env, self._request, self._tracer)
         try:
             other._actions()
             other._observations(self._given)
@@ -243,9 +251,13 @@ class _Folding:
     def _name(self, wrapper: Any) -> str:
         return self._name_of[id(wrapper)]
 
+    def _as_sent(self, action: Any) -> Any:
+        orders = {path: tuple(sorted(level)) for path, level in nests.dicts(action).items()}
+        return nests.reordered(action, orders) if self._request.sorts_action else action
+
     def _actions(self) -> Any:
         """Trace the action inwards, and cut the chain at the first wrapper that is part of the environment."""
-        action = self._tracer.input(("action",), self._result.outer_spaces[1])
+        action = self._as_sent(self._tracer.input(("action",), self._result.outer_spaces[1]))
         for at, wrapper in enumerate(self._chain):
             with _named_refusals(self._name(wrapper)):
                 try:
@@ -678,8 +690,25 @@ class _Tap:
         return (observation, reward, *[*endings, False][: 2 if self._returns_info else 1], info)
 
 
+def _require_any_integer(play: Callable[..., Any], observations: list[Any], actions: list[Any]) -> None:
+    """Refuse wrappers that tell the two types apart in which RLlib may send a Discrete action."""
+
+    def sent(integer: Any) -> list[Any]:
+        episodes = play(_Script(observations), actions, _FEWEST_STEPS, integer)
+        outputs = [call.outputs for calls in episodes for call in calls]
+        return [np.ravel(leaf) for flat in outputs for path, leaf in flat.items() if path[0] == "action"]
+
+    wide, narrow = sent(np.int64), sent(np.int32)
+    if len(wide) != len(narrow) or not all(np.allclose(*pair, equal_nan=True) for pair in zip(wide, narrow)):
+        raise Refusal(
+            "unsupported",
+            "The wrappers send another action for an np.int32 than for an np.int64, and RLlib gives either, by its "
+            "release and framework. Write them to do for both what they did in training: `np.integer` is both.",
+        )
+
+
 def _play(
-    wrappers: list[Any], bare: Any, source: Any, actions: list[Any], steps: int
+    wrappers: list[Any], bare: Any, source: Any, actions: list[Any], steps: int, integer: Any = np.int64
 ) -> list[list[RecordedCall]]:
     """Record the live wrappers around a source of observations. An exception ends an episode."""
     if not wrappers:
@@ -700,12 +729,14 @@ def _play(
                         "reward": np.array(reward),
                     }
                     calls.append(RecordedCall(nests.flatten(inputs), nests.flatten(outputs)))
-                    observation, reward, *endings, _ = outer.step(nests.apply(_copied, action))
+                    observation, reward, *endings, _ = outer.step(
+                        nests.apply(partial(_copied, integer), action)
+                    )
                     calls[-1].outputs.update(nests.flatten({"action": tap.action}))
                     action, endings = next(remaining), [*endings, tap.is_reset]
             episodes.append(calls)
     return [calls for calls in episodes if calls]
 
 
-def _copied(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else np.int64(leaf)
+def _copied(integer: Any, leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else integer(leaf)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .nests import Flat, Path
+from .nests import Flat, Orders, Path
 
 # What the old stack's sampler gives a ModelV2 that reads it, and no artifact has, with each one's type.
 # They are traced as inputs under SAMPLER, which shows whether an answer depends on one.
@@ -37,6 +37,7 @@ class TraceRequest:
     code: list[str]  # What --code names. A Keras model may need none.
     samples: Any = None  # A nest of arrays: batches of the model's inputs.
     dtypes: dict[Path, str] = field(default_factory=dict)  # Inputs that the model takes in another type.
+    guessed_orders: Orders = field(default_factory=dict)  # Of the samples' dicts.
     has_tf2onnx: bool = False  # Whether the worker may convert a TensorFlow graph itself.
 
     # For a Keras model.
@@ -93,6 +94,7 @@ class TraceResult:
     depends_on_mode: bool  # Whether it answers otherwise in training mode.
     distribution: str | None  # For an RLModule, the built-in one by which it acts and explores.
     depends_on_copy: bool = False  # Whether a guess of `inference_only` changes an answer.
+    depends_on_order: bool = False  # Whether a guess of a dict's order changes an answer.
     uses_unsent: bool = False  # Whether the action needs a layer that no EnvRunner is sent.
     tied_rows: list[int] = field(default_factory=list)  # The samples whose answer depends on topk's order.
     ray_version: str | None = None  # Where RLlib built the model.

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import Refusal
 from ..project import Code, Unavailable, require_imports
-from . import model_v2, plain, rl_module, tf_to_onnx
+from . import model_v2, nests, plain, rl_module, tf_to_onnx
 from .classes import open_fitting
 from .messages import TraceRequest, TraceResult
 from .recording import Recorder
@@ -40,26 +40,32 @@ def _trace_policy(request: TraceRequest, code: Code) -> TraceResult:
         import_tensorflow(legacy=True)
     code.open(needs_tensorflow=framework != "torch")
     factory = plain.find_factory(request, code)
-    if factory:
-        build = partial(plain.build, factory, request, code)
-    else:
-        build = partial((rl_module if request.module_class else model_v2).build, request, code)
+    build = (
+        partial(plain.build, factory) if factory else (rl_module if request.module_class else model_v2).build
+    )
     mode = "tf2" if factory and framework == "tf" else framework
-    traced = trace(partial(open_model, mode, build, request), request, code)
+
+    def opened(asked: TraceRequest, seed: int) -> Any:
+        return open_model(mode, partial(build, asked, code), asked, seed)
+
+    def acts_otherwise(*, if_it_fails: bool, **changes: Any) -> bool:
+        other = replace(request, **changes)
+        model = opened(other, 0)
+        try:
+            return bool(Recorder(model, other).changed_rows(traced.episodes))
+        except Exception:
+            return if_it_fails
+
+    traced = trace(partial(opened, request), request, code)
+    traced.depends_on_order = any(
+        acts_otherwise(if_it_fails=True, samples=nests.reordered(request.samples, orders))
+        for orders in nests.other_orders(request.guessed_orders)
+    )
     if not factory:
         traced.ray_version = sys.modules["ray"].__version__
-        traced.depends_on_copy = request.guesses_copy and _learner_acts_otherwise(request, code, traced)
+        # A Learner's copy that can't act is not the one that did.
+        traced.depends_on_copy = request.guesses_copy and acts_otherwise(if_it_fails=False, inference_only=[])
     return traced
-
-
-def _learner_acts_otherwise(request: TraceRequest, code: Code, traced: TraceResult) -> bool:
-    """Return whether a module that is not built for inference only would have given other answers."""
-    request = replace(request, inference_only=[])
-    model = open_model("torch", partial(rl_module.build, request, code), request, 0)
-    try:
-        return bool(Recorder(model, request).changed_rows(traced.episodes))
-    except Exception:  # A copy that can't act is not the one that did.
-        return False
 
 
 def import_tensorflow(legacy: bool) -> None:

@@ -58,6 +58,14 @@ def test_an_order_that_rllib_would_have_failed_on_is_refused(tmp_path):
         assert words in str(refusal(MIXED.checkpoint, tmp_path / "model", settings=settings))
 
 
+@pytest.mark.parametrize(("kind", "order"), [(dict, "sorted"), (OrderedDict, "space")])
+def test_the_environment_of_the_wrappers_settles_it(kind, order, tmp_path):
+    stated, _ = convert(MIXED.checkpoint, tmp_path / "stated", settings={"dict_order": order})
+    env = mixed_env(kind)
+    env.action_space = rlexport.load(stated).action_space
+    assert convert(MIXED.checkpoint, tmp_path / "wrapped", wrappers=env, strict=True)[0].id == stated.id
+
+
 def test_the_environment_settles_it(tmp_path):
     plain, _ = convert(MIXED.checkpoint, tmp_path / "plain", env=mixed_env(), strict=True)
     MIXED.assert_matches(rlexport.load(plain))

@@ -43,7 +43,7 @@ from rlexport.exporter.frontends.rllib.checkpoint.modules import (
 )
 from rlexport.exporter.frontends.rllib.checkpoint.spaces import dict_members, is_space, read_space
 from rlexport.exporter.frontends.rllib.checkpoint.specs import DEFAULT_ID, noted_space
-from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint
+from rlexport.exporter.frontends.rllib.checkpoint.stored import Checkpoint, maps_agents
 
 _PIPELINES = ("env_to_module_connector", "module_to_env_connector")
 # What an algorithm writes from Ray 2.33 on, beside its state.
@@ -198,7 +198,7 @@ def _add_agent_spaces(checkpoint: Checkpoint, pipeline: Pipeline) -> bool:
 
     A multi-agent environment's spaces are Dicts by agent id, unless it gave one pair for all.
     """
-    multi_agent = any(item.name.endswith(".AgentToModuleMapping") for item in pipeline.connectors)
+    multi_agent = maps_agents(pipeline.connectors)
     if not multi_agent or len(pipeline.spaces) != 2 or not all(map(is_space, pipeline.spaces)):
         return False
     observations, actions = map(dict_members, pipeline.spaces)

@@ -37,6 +37,11 @@ class Connector:
     may_be_leftover: bool = False  # The files don't tell whether an earlier save left its folder.
 
 
+def maps_agents(connectors: list[Connector]) -> bool:
+    """Return whether these are the env-to-module connectors of a multi-agent run."""
+    return any(item.name.endswith(".AgentToModuleMapping") for item in connectors)
+
+
 @dataclass(frozen=True)
 class Container:
     """A MultiRLModule of the user's, whose code stands between the connectors and its modules."""
@@ -94,6 +99,14 @@ class StoredPolicy:
     def has_no_network(self) -> bool:
         """Whether RLlib saved no weights for it, as for a random or scripted opponent."""
         return self.weights is None and any(problem.code == "no-weights" for problem in self.problems)
+
+    @property
+    def has_vector_env(self) -> bool:
+        """Whether the files show a single-agent EnvRunner, which steps through Gymnasium's vector env."""
+        connectors = self.observation_connectors or []
+        return any(item.name.endswith(".BatchIndividualItems") for item in connectors) and not maps_agents(
+            connectors
+        )
 
 
 @dataclass

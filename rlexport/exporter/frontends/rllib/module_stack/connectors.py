@@ -7,6 +7,7 @@ from rlexport.errors import Error, brief, listing, shell_word
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Connector
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
+from rlexport.exporter.frontends.rllib.key_orders import as_returned
 from rlexport.exporter.frontends.rllib.notes import code_option
 from rlexport.exporter.frontends.rllib.settings import ABSENT, setting_text, whole
 from rlexport.exporter.frontends.rllib.spaces import given_spaces
@@ -128,7 +129,10 @@ def module_input(
 ) -> Features:
     """Return what the module gets of an agent's observation, after the connectors."""
     pipeline = _Pipeline(context, agent, spaces[1], training)
-    features = kept = observed(input_space(context, spaces, agent))
+    features = observed(input_space(context, spaces, agent))
+    if skipped_connectors(context) or not context.stored.has_vector_env:
+        features = as_returned(features)  # A vector env gives each dict its space's order.
+    kept = features
     in_batch: str | None = None  # The connector that put the observation into the batch.
     history, moved = None, None
     for connector in applied_connectors(context):

@@ -5,25 +5,17 @@ sorted key and an OrderedDict's in its own order. That is decided at each level 
 environment returned, and no checkpoint records it.
 """
 
-import json
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rlexport.errors import Error, listing, shell_word
-from rlexport.exporter.frontends.environments import first_observations
+from rlexport.errors import Error
 from rlexport.exporter.frontends.rllib.context import Context
-from rlexport.exporter.frontends.rllib.settings import invalid
-from rlexport.exporter.frontends.rllib.versions import Since
+from rlexport.exporter.frontends.rllib.key_orders import known_orders, order_everywhere, order_setting
 from rlexport.exporter.graph.nodes import reshape
 from rlexport.exporter.graph.transforms import Feature, Features
 from rlexport.formats.names import tensor_name
-from rlexport.formats.spaces import Box, Dict, Discrete, KeyPath, MultiDiscrete, Space, Tuple, leaves
-
-Order = tuple[str, ...]
-# Gymnasium's `Dict.sample` returned an OrderedDict before 1.0, which RLlib took up in Ray 2.39.
-_SAMPLES_ARE_ORDERED = Since({"0": True, "2.39": False})
+from rlexport.formats.spaces import Box, Discrete, KeyPath, MultiDiscrete, Space
+from rlexport.isolation.guest.tracing import nests
 
 
 class _Placed(NamedTuple):
@@ -34,15 +26,10 @@ class _Placed(NamedTuple):
 
 def in_slots(context: Context, space: Space, parts: Features) -> Features:
     """Return the space's slots, each holding the member of the observation that RLlib put there."""
-    levels = dict(_levels(space, ()))
+    levels = {path: tuple(level) for path, level in nests.dicts(parts).items()}
     if not levels:
         return parts
-    everywhere = context.settings.get("dict_order", None)
-    if everywhere not in (None, "sorted", "space"):
-        raise invalid("dict_order", everywhere, "sorted or space")
-    known = _stated_orders(context, levels)
-    if everywhere is None and known.keys() != levels.keys():
-        known = _observed_orders(context, space) | known
+    everywhere, known = order_everywhere(context), known_orders(context, levels, sorts_plain_dicts=True)
     placed = _Placing(known, prefer_sorted=everywhere != "space").place(parts, parts, ())
     is_recorded = context.stored.observation_space is not None
     if not is_recorded and (placed is None or (everywhere == "sorted" and placed.forced_levels)):
@@ -57,7 +44,7 @@ def in_slots(context: Context, space: Space, parts: Features) -> Features:
     if everywhere is None:
         unsorted = [path for path, keys in levels.items() if keys != tuple(sorted(keys))]
         for path in placed.open_levels:
-            _assume_plain(context, path, "dict_order" if len(unsorted) == 1 else _setting(path))
+            _assume_plain(context, path, "dict_order" if len(unsorted) == 1 else order_setting(path))
         if placed.forced_levels and not is_recorded:
             context.notes.assume(
                 "The observation's keys are assumed to be given in the order that the environment's space had. "
@@ -76,76 +63,10 @@ def _assume_plain(context: Context, path: KeyPath, setting: str) -> None:
     )
 
 
-def _setting(path: KeyPath) -> str:
-    return tensor_name("dict_order.observation", path)
-
-
-def _levels(space: Space, path: KeyPath) -> Iterator[tuple[KeyPath, Order]]:
-    """Yield each Dict that has several keys, with their order in the space."""
-    if isinstance(space, Dict) and len(space.spaces) > 1:
-        yield path, tuple(space.spaces)
-    if isinstance(space, Dict | Tuple):
-        for key, item in space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces):
-            yield from _levels(item, (*path, key))
-
-
-def _stated_orders(context: Context, levels: dict[KeyPath, Order]) -> dict[KeyPath, Order]:
-    orders = {}
-    for path, keys in levels.items():
-        stated = context.settings.get(_setting(path), None)
-        if stated in ("sorted", "space"):
-            orders[path] = keys if stated == "space" else tuple(sorted(keys))
-        elif isinstance(stated, list | tuple) and sorted(map(str, stated)) == sorted(keys):
-            orders[path] = tuple(map(str, stated))
-        elif stated is not None:
-            raise invalid(_setting(path), stated, f"sorted, space, or a list of the keys {listing(keys)}")
-    return orders
-
-
-def _observed_orders(context: Context, space: Space) -> dict[KeyPath, Order]:
-    """Return the orders in a real observation of the user's environment, if there is one that runs."""
-    if context.options.env is None:
-        return {}
-    ordered = context.settings.in_release(_SAMPLES_ARE_ORDERED)
-    seen = []
-    for observation in first_observations(context.options.env, ordered_samples=ordered):
-        by_agent = list(observation.values()) if isinstance(observation, Mapping) else []
-        for candidate in [observation, *by_agent]:
-            with suppress(LookupError, TypeError):
-                seen.append(_orders_in(space, candidate))
-                break
-    for path, order in seen[-1].items() if seen else ():
-        if order != seen[0][path] and not context.settings.is_given(_setting(path)):
-            context.notes.assume(
-                f"The environment's reset and step order the keys of {tensor_name('observation', path)} "
-                "differently, so RLlib flattened each episode's first observation in another order. Step's "
-                "order is assumed for all.",
-                "--set " + shell_word(f"{_setting(path)}={json.dumps(order)}"),
-            )
-    return seen[-1] if seen else {}
-
-
-def _orders_in(space: Space, observation: Any) -> dict[KeyPath, Order]:
-    def member(path: KeyPath) -> Any:
-        found = observation
-        for key in path:
-            found = found[key]
-        return found
-
-    for path, _ in leaves(space):
-        member(path)
-    orders = {}
-    for path, keys in _levels(space, ()):
-        if set(level := member(path)) != set(keys):
-            raise KeyError(path)
-        orders[path] = tuple(level if isinstance(level, OrderedDict) else sorted(level))
-    return orders
-
-
 class _Placing:
     """Finds the orders under which each member fits its slot. Under any other, training would have failed."""
 
-    def __init__(self, known: dict[KeyPath, Order], *, prefer_sorted: bool) -> None:
+    def __init__(self, known: nests.Orders, *, prefer_sorted: bool) -> None:
         self._known, self._prefer_sorted = known, prefer_sorted
         self._done: dict[tuple[int, int], _Placed | None] = {}
 

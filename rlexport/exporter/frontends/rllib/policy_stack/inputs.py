@@ -10,6 +10,7 @@ from rlexport.exporter.frontends.rllib.algorithms import FAMILIES
 from rlexport.exporter.frontends.rllib.checkpoint.stored import Filter
 from rlexport.exporter.frontends.rllib.context import Context
 from rlexport.exporter.frontends.rllib.filters import apply_filter
+from rlexport.exporter.frontends.rllib.key_orders import as_returned
 from rlexport.exporter.frontends.rllib.policy_stack.dict_order import in_slots
 from rlexport.exporter.frontends.rllib.settings import ABSENT
 from rlexport.exporter.graph.nodes import Node, apply, cast, clip, literal, reshape
@@ -52,7 +53,7 @@ def model_input(context: Context, space: Space, wrapped: bool, training: dict[st
     `wrapped` says that RLlib's Atari wrappers take the preprocessor's place.
     """
     _require_no_observation_function(context)
-    parts, stored_filter = observed(space), _filter(context)
+    parts, stored_filter = as_returned(observed(space)), _filter(context)
     preprocesses = not wrapped and _preprocesses(context)
     if preprocesses and (name := preprocessor_name(context)):
         if context.options.after not in (name, short_name(name)):
