@@ -47,6 +47,7 @@ def test_each_operator_gives_torchs_answer(operators):
     names, model, artifact = operators
     policy, random = rlexport.load(artifact), np.random.default_rng(0)
     drawn = [random.normal(size=(4, 6)) * scale for scale in (1e-4, 1, 3)]
+    drawn.append(np.where(random.random((4, 6)) < 0.5, runpy.run_path(str(SOURCE))["ABSENT"], drawn[1]))
     wrong = set()
     for row in np.concatenate([*drawn, random.integers(-1, 2, (12, 6)), np.zeros((1, 6))]).astype("f"):
         with torch.no_grad():
@@ -61,3 +62,16 @@ def test_ties_are_named_with_their_line(tmp_path):
     """The advice is the operator "stable sort"."""
     with pytest.raises(rlexport.Error, match=r"ties for topk at .*operators\.py, line .*stable=True"):
         convert(tmp_path, ["topk of ties"], runpy.run_path(str(SOURCE))["WIDTH"])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("one row only", "one row.*torch.where"),
+        ("overlap", "lose that write.*torch.where"),
+        ("numpy", "read-only"),
+    ],
+)
+def test_lost_writes_are_named_with_their_line(name, words, tmp_path):
+    with pytest.raises(rlexport.Error, match=rf"operators\.py, line \d+.*{words}"):
+        convert(tmp_path, [name], runpy.run_path(str(SOURCE))["WIDTH"])

@@ -10,8 +10,9 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial, reduce
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any, Callable, NamedTuple
 from unittest import mock
 
@@ -24,11 +25,17 @@ _BOUNDS_EACH_NORM = bool(
     torch.cosine_similarity(torch.full((1, 1), 0.1), torch.full((1, 1), 0.1), 1, 0.1) > 0.5
 )
 _DIVISION_FLOORS = bool(torch.tensor(-1) // 2 == -1)  # Before torch 1.13, `//` rounds towards zero.
+_ATTEND: Any = getattr(functional, "scaled_dot_product_attention", None)
+# Before torch 2.5, a query whose keys are all masked gives NaN.
+_ATTENDS_TO_NOTHING = bool(
+    _ATTEND and _ATTEND(*[torch.ones(1, 1, 1)] * 3, torch.full((1, 1), -math.inf)) == 0
+)
+_IS_FUSED = ContextVar("is_fused", default=False)  # Whether the untouched model takes a fused kernel here.
 _Function = Callable[..., Any]
 
 
 class Ranked(NamedTuple):
-    """What `sort` and `topk` return."""
+    """What `sort`, `topk` and `median` return."""
 
     values: Any
     indices: Any
@@ -47,12 +54,48 @@ def exporter_gaps_filled(run_model: Callable[[], Any]) -> Iterator[None]:
 
 
 def _leave_attention_fast_path(stack: ExitStack, run_model: Callable[[], Any]) -> None:
-    """Keep attention off its fused kernels, which can't be exported, and keep the one answer that they change."""
-    for encoder in _encoders_that_drop_padding(run_model):
+    """Keep attention off its fused kernels, which can't be exported, and keep the answers that they change."""
+    encoders = _encoders_that_drop_padding(run_model)
+    if _ATTENDS_TO_NOTHING:
+        _mark_fused_calls(stack, run_model)
+    for encoder in encoders:
         stack.enter_context(mock.patch.object(encoder, "forward", partial(_encode_without_padding, encoder)))
     # The layers leave the fast path if this is true. Only newer releases have a switch for it.
     if hasattr(torch, "_native_multi_head_attention"):
         stack.enter_context(mock.patch.object(torch.overrides, "has_torch_function", lambda _: True))
+
+
+def _mark_fused_calls(stack: ExitStack, run_model: Callable[[], Any]) -> None:
+    """Set `_IS_FUSED` during each call of a MultiheadAttention that the untouched model leaves to a fused kernel.
+
+    Those give NaN where all keys are masked, and a model may count on that, with `nan_to_num`.
+    """
+    forward = nn.MultiheadAttention.forward
+    calls: list[bool] = []
+
+    def note(function: _Function, is_fused: bool, replaces: int, *arguments: Any, **options: Any) -> Any:
+        calls[len(calls) - replaces :] = [is_fused]
+        return function(*arguments, **options)
+
+    with ExitStack() as noting:
+        for owner, name, is_fused, replaces in (
+            (nn.MultiheadAttention, "forward", False, 0),
+            (torch, "_native_multi_head_attention", True, 1),  # That `forward` calls it.
+            (torch, "_transformer_encoder_layer_fwd", True, 0),
+        ):
+            noted = _as_method(partial(note, getattr(owner, name), is_fused, replaces))
+            noting.enter_context(mock.patch.object(owner, name, noted))
+        run_model()
+    marks = cycle(calls or [False])  # The exporter may run the model more than once.
+
+    def marked(*arguments: Any, **options: Any) -> Any:
+        token = _IS_FUSED.set(next(marks))
+        try:
+            return forward(*arguments, **options)
+        finally:
+            _IS_FUSED.reset(token)
+
+    stack.enter_context(mock.patch.object(nn.MultiheadAttention, "forward", marked))
 
 
 def _encoders_that_drop_padding(run_model: Callable[[], Any]) -> set[Any]:
@@ -290,6 +333,102 @@ def _take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Any:
     return input.expand_as(torch.zeros_like(input, dtype=torch.int64) + spread).gather(dim, indices + spread)
 
 
+def _cut_to(index: Any, src: Any) -> Any:
+    """Return the part of `src` that a scatter reads."""
+    return src[tuple(slice(size) for size in index.shape)]
+
+
+def _scatter_add(input: Any, dim: int, index: Any, src: Any) -> Any:
+    """Add by comparing each index with each place. Before opset 16, a scatter keeps one of the repeated indices."""
+    axis = dim % input.dim()
+    places = torch.arange(input.shape[axis]).reshape(-1, *[1] * (input.dim() - axis))
+    terms = _cut_to(index, src).unsqueeze(axis)
+    sums = torch.where(index.unsqueeze(axis) == places, terms, torch.zeros_like(terms)).sum(axis + 1)
+    for other in range(input.dim()):
+        if int(sums.shape[other]) != int(input.shape[other]):
+            gap = [*sums.shape[:other], input.shape[other] - sums.shape[other], *sums.shape[other + 1 :]]
+            sums = torch.cat([sums, sums.new_zeros(gap)], other)
+    return input + sums.to(input.dtype)
+
+
+def _scatter_reduce(
+    input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    """Reduce from a start that changes nothing. The exporter knows neither `include_self=False` nor the mean."""
+    src = _cut_to(index, src)
+    if not include_self:
+        neutral = src if reduce in ("amax", "amin") else torch.full_like(src, int(reduce == "prod"))
+        input = input.scatter(dim, index, neutral)
+    if reduce not in ("sum", "mean"):
+        return _SCATTER_REDUCE(input, dim, index, src, reduce)
+    total = input.scatter_add(dim, index, src)
+    if reduce == "sum":
+        return total
+    counts = torch.full_like(input, int(include_self)).scatter_add(dim, index, torch.ones_like(src))
+    return torch.div(total, counts.clamp(min=1), rounding_mode=None if total.is_floating_point() else "floor")
+
+
+def _along(index: Any, dim: int, source: Any) -> Any:
+    """Return the index of whole slices as that of their elements."""
+    return index.long().reshape(-1, *[1] * (source.dim() - 1 - dim % source.dim())).expand_as(source)
+
+
+def _index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    return input.scatter_add(dim, _along(index, dim, source), source * alpha)
+
+
+def _index_reduce(input: Any, dim: int, index: Any, source: Any, reduce: str, **options: Any) -> Any:
+    return _scatter_reduce(input, dim, _along(index, dim, source), source, reduce, **options)
+
+
+def _index_put(input: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    """Add at flat positions. The exporter's keeps one of the repeated indices, which a mask does not have."""
+    if not accumulate or any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return _INDEX_PUT(input, indices, values, accumulate)
+    flat = input.reshape(-1)
+    wrapped = tuple(index.long() % size for index, size in zip(indices, input.shape))
+    places = torch.arange(flat.shape[0]).view_as(input)[wrapped]
+    return flat.scatter_add(0, places.reshape(-1), values.expand_as(places).reshape(-1)).view_as(input)
+
+
+def _set_item(tensor: Any, index: Any, value: Any) -> None:
+    """Assign. The exporter lines a mask up with the last axes, miscounts axes after a None, and broadcasts badly.
+
+    `torch_aliases.py` carries a write to a view over to its tensor.
+    """
+    parts = index if isinstance(index, tuple) else (index,)
+    is_mask = len(parts) == 1 and getattr(parts[0], "dtype", None) == torch.bool
+    if all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+        view = tensor[index]
+        source = value if torch.is_tensor(value) else torch.tensor(value, dtype=tensor.dtype)
+        view.copy_(source[(0,) * (source.dim() - view.dim())])
+    elif is_mask and parts[0].dim() < tensor.dim() and getattr(value, "ndim", 0) == 0:
+        tensor.masked_fill_(parts[0][(..., *[None] * (tensor.dim() - parts[0].dim()))], value)
+    else:
+        _SET_ITEM(tensor, index, value)
+
+
+def _median(input: Any, dim: int | None = None, keepdim: bool = False, **names: Any) -> Any:
+    """Return the lower of the middle values, or the first NaN if there is one."""
+    dim = names.get("axis", dim)
+    if dim is None:
+        return _median(input.reshape(-1), 0).values
+    axis = dim % input.dim()
+    order = _SORT(input, axis)[1].narrow(axis, (int(input.shape[axis]) - 1) // 2, 1)
+    has_nan, first_nan = (input != input).float().max(axis, keepdim=True)
+    order = torch.where(has_nan > 0, first_nan, order)
+    return Ranked(*(item if keepdim else item.squeeze(axis) for item in (input.gather(axis, order), order)))
+
+
+def _attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
+    """Attend, with zeros for a query whose keys are all masked. The exporter's softmax gives NaN there."""
+    result = _ATTEND(query, key, value, attn_mask, *rest, **options)
+    if attn_mask is None or _IS_FUSED.get():
+        return result
+    is_seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+    return result.masked_fill(~is_seen.any(-1, keepdim=True), 0)
+
+
 def _nanmean(input: Any, *arguments: Any, **options: Any) -> Any:
     """Return a mean that old exporters can trace. A dueling head centres its advantages with `nanmean`."""
     counts = ~torch.isnan(input)
@@ -382,6 +521,8 @@ _PLAIN: dict[str, Any] = {
     name: getattr(torch, name, None) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")
 }
 _DIV, _FLOOR_DIVIDE, _REMAINDER, _SORT = torch.div, torch.floor_divide, torch.remainder, torch.sort
+_INDEX_PUT, _SET_ITEM = torch.index_put, torch.Tensor.__setitem__
+_SCATTER_REDUCE: Any = getattr(torch, "scatter_reduce", None)
 _NOT_COPIED = ("squeeze", "div", "divide")  # Their in-place forms are not a copy of the stand-in's result.
 _DIVISIONS: dict[str, _Function] = {
     **dict.fromkeys(("div", "divide"), _div),
@@ -395,6 +536,7 @@ _FUNCTIONS: dict[str, _Function] = {
     **{name: partial(_by_onnx, name) for name in _PLAIN},
     **{f"arc{name[1:]}": partial(_by_onnx, name) for name in ("asinh", "acosh", "atanh")},
     **(_DIVISIONS if _DIVISION_FLOORS else {}),
+    "__setitem__": _set_item,
     "argsort": lambda *arguments, **options: _sort(*arguments, **options).indices,
     "atan2": _atan2,
     "arctan2": _atan2,
@@ -409,9 +551,14 @@ _FUNCTIONS: dict[str, _Function] = {
     "expm1": lambda input: (_real(input) / 2).tanh() * (_real(input).exp() + 1),  # Nothing cancels near 0.
     "frac": lambda input: input - _trunc(input),
     "hypot": _hypot,
+    "index_add": _index_add,
+    "index_put": _index_put,
+    "index_reduce": _index_reduce,
     "logaddexp": _logaddexp,
+    "median": _median,
     "nanmean": _nanmean,
     "rad2deg": lambda input: _real(input) * (180 / math.pi),
+    "scatter_reduce": _scatter_reduce,
     "sort": _sort,
     "squeeze": partial(_squeeze, torch.squeeze),
     "take_along_dim": _take_along_dim,
@@ -425,6 +572,7 @@ _LAYER_FUNCTIONS: dict[str, _Function] = {
     "cosine_similarity": _cosine_similarity,
     "logsigmoid": lambda input: -functional.softplus(-input),  # The exporter's is -inf far below 0.
     "rms_norm": _rms_norm,
+    **({"scaled_dot_product_attention": _attend} if _ATTENDS_TO_NOTHING else {}),
 }
 # What only the exporters before torch 2 lack.
 _OLD_FUNCTIONS: dict[str, _Function] = {
@@ -437,5 +585,6 @@ _OLD_FUNCTIONS: dict[str, _Function] = {
     "moveaxis": _movedim,
     "movedim": _movedim,
     "roll": _roll,
+    "scatter_add": _scatter_add,
     "unflatten": _unflatten,
 }

@@ -19,6 +19,7 @@ from ..errors import Refusal
 from . import nests
 from .messages import ExportedGraph, TraceRequest
 from .stacks import user_line
+from .torch_aliases import aliases_in_step, views_of_one_row
 from .torch_branches import refuse_branches
 from .torch_gaps import Ranked, exporter_gaps_filled
 from .traceable import TraceableModel, as_array, weights_mismatch
@@ -49,8 +50,9 @@ class TorchModel:
 
         class Step(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: Any) -> tuple[Any, ...]:
-                outputs = call(dict(zip(inputs, tensors)))
-                return tuple(outputs[path].clone() for path in paths)
+                with torch.no_grad(), aliases_in_step(views):
+                    outputs = call(dict(zip(inputs, tensors)))
+                    return tuple(outputs[path].clone() for path in paths)
 
         step = Step().eval()
         step.model = self.traceable.model
@@ -60,6 +62,7 @@ class TorchModel:
             has_no_branches=has_no_branches,
         )
         with exporter_gaps_filled(lambda: self.run(inputs)):
+            views = views_of_one_row(lambda: self.run({path: array[:1] for path, array in inputs.items()}))
             graph.onnx = _export(step, tuple(_tensors(inputs).values()), graph.inputs, graph.outputs)
         return graph
 

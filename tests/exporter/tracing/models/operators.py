@@ -5,6 +5,8 @@ from torch import atan2 as imported_atan2
 from torch import nn
 from torch.nn import functional as F
 
+ABSENT = -7.25
+
 
 def grid(x):
     return x.reshape(-1, 2, 3)
@@ -63,7 +65,148 @@ def divided_in_place(x):
     return torch.cat([quotient, rest, half], 1)
 
 
+def written(write, view=lambda y: y):
+    """Return a step that takes a view of a copy, writes, and gives both. No sample of a conversion holds `ABSENT`."""
+
+    def step(x):
+        y = x.clone()
+        part = view(y)
+        write(y, part)
+        return torch.cat([y, part.reshape(x.shape[0], -1)], 1)
+
+    return step
+
+
+def clear(y, part):
+    part[part == ABSENT] = 0
+
+
+def fill(y, part):
+    part.masked_fill_(part == ABSENT, 0)
+
+
+def assigned(y, part):
+    y[:, 1:3] = y[:, 3:5] * 2
+    y[:, 0] += y[:, 5]
+    y[y == ABSENT] = 0
+    y[:, 3:][:, 1] = 4
+    y[:, None, 2] = 3
+    part[:, 0, :2] = y[None, :, 2:3] - y[:, 5:]
+    part[part[:, :, 0] > 1] = 1
+    y[:, 4:].copy_(y[:, :2] > 0)
+    y[torch.arange(y.shape[0]), index(y) % 6] = 5
+
+
+def replaced_data(y, part):
+    y.data = torch.where(y == ABSENT, torch.zeros_like(y), y)
+    y[:, :2].add_(1)
+
+
+def reshaped_in_place(y, part):
+    y.unsqueeze_(1)
+    part.unsqueeze_(2)
+    fill(y, part)
+    y.squeeze_(1)
+
+
+def written_to_reshaped(x):
+    """`reshape` gives a view of one row, and a copy of several."""
+    y = x.clone()
+    fill(y, y[:, 3:].reshape(-1))
+    return y
+
+
+def written_to_numpy(y, part):
+    part.detach().numpy()[part.detach().numpy() == ABSENT] = 0
+
+
+def written_in_pieces(x):
+    y, start, pieces = torch.zeros(x.shape[0], 6), 0, []
+    for _ in range(3):
+        pieces.append(y[:, start : start + x.shape[1] // 3])
+        start += x.shape[1] // 3
+    for at, piece in enumerate(pieces):
+        piece.copy_(x[:, at : at + 2])
+    return y
+
+
+def written_in_inference_mode(x):
+    with torch.inference_mode():
+        return written(fill, grid)(x)
+
+
+def nodes(x):
+    """Six edges lead to three of four nodes."""
+    return (x > 0).long() + (x > 1).long()
+
+
+def reduced(x, **options):
+    kinds = ("sum", "prod", "mean", "amax", "amin")
+    return torch.cat([x[:, :4].scatter_reduce(1, nodes(x), x.tanh(), kind, **options) for kind in kinds], 1)
+
+
+def added_by_node(x):
+    targets = (nodes(x) + 4 * torch.arange(x.shape[0])[:, None]).reshape(-1)
+    messages = torch.stack([x, x.tanh()], 2).reshape(-1, 2)
+    return torch.ones(x.shape[0] * 4, 2).index_add_(0, targets, messages, alpha=2).reshape(-1, 8)
+
+
+def unseen(x):
+    """All three tokens may be padding."""
+    return x[:, :3] <= 0
+
+
+def attention(**options):
+    layer = nn.MultiheadAttention(4, 2, **options)
+    nn.init.normal_(layer.out_proj.bias)
+    return layer
+
+
+def attended_both_ways(net, x):
+    """Self-attention takes the fused kernel, which gives NaN for no keys. The other call gives the bias."""
+    keys, options = tokens(x), {"key_padding_mask": unseen(x), "need_weights": False}
+    results = [net(query, keys, keys, **options)[0] for query in (keys, keys[:, :1], keys)]
+    return torch.cat(results, 1).nan_to_num(7)
+
+
 FUNCTIONS = {
+    "write to a view": written(clear, grid),
+    "write to a slice": written(clear, lambda y: y[:, 3:]),
+    "write to a split": written(fill, lambda y: y.split(3, 1)[1]),
+    "write to a column": written(fill, lambda y: y.unbind(1)[4]),
+    "write to a view of views": written(fill, lambda y: grid(y).transpose(1, 2)[:, 1:].unsqueeze(1)),
+    "write to T": written(lambda y, part: fill(y, y.T[2:])),
+    "write to data": written(fill, lambda y: y.data),
+    "write to detach": written(clear, lambda y: y.detach()),
+    "write to the base": written(lambda y, part: clear(y, y), lambda y: y[:, 2:]),
+    "write to a sibling": written(lambda y, part: fill(y, y[:, :4]), lambda y: y[:, 2:]),
+    "write under an expansion": written(lambda y, part: fill(y, y), lambda y: y[:, None].expand(-1, 2, -1)),
+    "write by an option": written(lambda y, part: F.relu(part, inplace=True), grid),
+    "write by a stand-in": written(lambda y, part: part.trunc_(), grid),
+    "write to a mask": lambda x: written(lambda y, part: part.copy_(~part), lambda y: y[:, 3:])(x > 0),
+    "write to a copy or a view": lambda x: written_to_reshaped(x)[:, :3],
+    "assignments": written(assigned, grid),
+    "assignment to data": written(replaced_data, lambda y: y[:, 1:]),
+    "reshape in place": written(reshaped_in_place, lambda y: y[:, 3:]),
+    "write in pieces": written_in_pieces,
+    "write in inference mode": written_in_inference_mode,
+    "index_add": added_by_node,
+    "index_add, last axis": lambda x: torch.index_add(x, -1, torch.tensor([1, 1, 0, 5, 1, 0]).int(), x),
+    "index_reduce": lambda x: x.index_reduce(
+        1, torch.tensor([1, 1, 0]), x[:, 3:], "amax", include_self=False
+    ),
+    "index_put": lambda x: x.clone().index_put_((torch.arange(x.shape[0]), index(x) % 6), x[:, 0]),
+    "index_put, adding": lambda x: grid(x.clone()).index_put_(
+        (torch.arange(x.shape[0])[:, None], nodes(x) - 2 + (x <= 0).long()), x[:, :, None], accumulate=True
+    ),
+    "scatter_add": lambda x: grid(x).scatter_add(2, nodes(x)[:, None, :2], grid(x)),
+    "scatter_reduce": reduced,
+    "scatter_reduce, without self": lambda x: reduced(x, include_self=False),
+    "scatter_reduce of integers": lambda x: whole(x).scatter_reduce_(1, nodes(x)[:, :4], whole(x), "mean"),
+    "median": lambda x: x.median(1).values + torch.median(grid(x), dim=-1, keepdim=True)[0].sum((1, 2)),
+    "median's index": lambda x: torch.stack([x.sign().median(1).indices, whole(x).median(1)[1]], 1),
+    "median of NaN": lambda x: (x / x * x).median(1)[0].nan_to_num(7),
+    "sdpa of no keys": lambda x: attend(x, attn_mask=(~unseen(x)).float().log()[:, None, None]),
     "atan2": lambda x: torch.atan2(x[:, :3], x[:, 3:]),
     "atan2 on the axes": lambda x: x.sign()[:, :, None].atan2(x.sign()[:, None]),
     "atan2 of minus zero": lambda x: torch.atan2(-x[:, :3], -x[:, 3:]),
@@ -169,6 +312,12 @@ FUNCTIONS = {
 }
 # What torch leaves undefined.
 UNDEFINED = {"topk of ties": lambda x: x.sign().repeat(1, 2).topk(2, largest=False).indices}
+# Writes that a trace can't follow.
+LOST = {
+    "one row only": written_to_reshaped,
+    "overlap": written(fill, lambda y: y.unfold(1, 2, 1)),
+    "numpy": written(written_to_numpy),
+}
 # How to make each layer, and how to call it.
 LAYERS = {
     "GRUCell": (lambda: nn.GRUCell(6, 3), lambda net, x: net(x.tanh(), x[:, :3].tanh())),
@@ -187,6 +336,19 @@ LAYERS = {
     "attention, batch first": (
         lambda: nn.MultiheadAttention(4, 2, batch_first=True),
         lambda net, x: net(*[tokens(x)] * 3, attn_mask=future(), need_weights=False)[0],
+    ),
+    "attention to no keys": (lambda: attention(batch_first=True), attended_both_ways),
+    "attention to no keys, with weights": (
+        attention,
+        lambda net, x: net(*[tokens(x).transpose(0, 1)] * 3, unseen(x))[0].transpose(0, 1).nan_to_num(7),
+    ),
+    "encoder of no keys": (
+        encoder,
+        lambda net, x: net(tokens(x).transpose(0, 1), src_key_padding_mask=unseen(x)).transpose(0, 1),
+    ),
+    "fused encoder of no keys": (
+        lambda: encoder(batch_first=True, norm_first=True),
+        lambda net, x: net(tokens(x), src_key_padding_mask=unseen(x)).nan_to_num(7),
     ),
     "encoder": (encoder, lambda net, x: net(tokens(x).transpose(0, 1), future()).transpose(0, 1)),
     "encoder, norm first": (
@@ -219,7 +381,9 @@ class Operators(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.scale = nn.Parameter(torch.ones(1))
-        self.steps = [{**FUNCTIONS, **UNDEFINED}.get(name) or with_layer(*LAYERS[name]) for name in names]
+        self.steps = [
+            {**FUNCTIONS, **UNDEFINED, **LOST}.get(name) or with_layer(*LAYERS[name]) for name in names
+        ]
 
     def forward(self, x):
         results = [step(x * self.scale).float().reshape(x.shape[0], -1) for step in self.steps]
