@@ -75,3 +75,22 @@ def test_ties_are_named_with_their_line(tmp_path):
 def test_lost_writes_are_named_with_their_line(name, words, tmp_path):
     with pytest.raises(rlexport.Error, match=rf"operators\.py, line \d+.*{words}"):
         convert(tmp_path, [name], runpy.run_path(str(SOURCE))["WIDTH"])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_named"), [("write to a view", True), ("write to a split", True), ("atan2", False)]
+)
+def test_for_an_old_torch_a_write_to_a_view_is_named(name, is_named):
+    import torch
+
+    from rlexport.isolation.guest.tracing.torch_aliases import line_that_writes_to_a_view
+
+    step = runpy.run_path(str(SOURCE))["FUNCTIONS"][name]
+
+    def run():
+        x = torch.ones(2, 6)
+        x[:, 0] += 1
+        step(x)
+
+    line = line_that_writes_to_a_view(run)
+    assert "operators.py, line" in line if is_named else line is None

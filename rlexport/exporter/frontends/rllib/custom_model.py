@@ -1,5 +1,6 @@
 """A policy whose network is the user's code: what goes into its trace, and what is made of the result."""
 
+import os
 from typing import Any
 
 import msgspec
@@ -265,6 +266,12 @@ def _take_notes(context: Context, result: TraceResult) -> None:
             "that layer's weights, so in training it acted with untrained ones, which are not saved. Here it acts "
             "with the Learner's, and so gives other actions than in training.",
             "--set inference_only=false",
+        )
+    if place := result.graph.unfollowed_write:
+        notes.assume(
+            f"The model writes in place to a view at {os.path.basename(place)}, and a trace before torch 2 loses that "
+            "write for the tensor that was viewed. No sample shows a difference, so that is assumed not to matter.",
+            "torch 2, or code that uses torch.where",
         )
     note_environment(context, result.assumptions, result.ray_version)
     in_module = context.stored.module_class or context.stored.is_migrated

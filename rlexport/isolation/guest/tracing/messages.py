@@ -78,6 +78,7 @@ class ExportedGraph:
     onnx: bytes = b""
     graph_def: bytes = b""  # A frozen TensorFlow graph, which is still to be converted.
     has_no_branches: bool = False  # Whether the Python code was shown not to depend on the data.
+    unfollowed_write: str | None = None  # The user's line with a write that this trace may have lost.
 
 
 @dataclass

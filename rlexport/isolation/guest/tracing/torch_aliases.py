@@ -3,24 +3,22 @@
 The tracer gives each tensor object a value of its own, so a write in place reaches no view, base or other alias
 of the written tensor. Samples can't show the loss if none of them holds the value that the write replaces. So each
 write is scattered into a copy of the whole memory, and each alias gets a new value from that copy.
+That needs torch 2.
 """
 
 from __future__ import annotations
 
-import ctypes
 import inspect
+import re
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
-from types import SimpleNamespace
 from typing import Any, Callable, Dict, List, Optional
 from unittest import mock
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from ..errors import Refusal
 from . import nests
@@ -38,6 +36,7 @@ _BY_BATCH = (
 )
 _DATA = inspect.getattr_static(torch.Tensor, "data")
 _RESHAPES = ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
+_WRITERS = re.compile(r"(?!(un)?squeeze|t_|transpose)[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__")
 
 
 def views_of_one_row(run_one_row: Callable[[], Any]) -> Views:
@@ -63,80 +62,47 @@ def aliases_in_step(views: Views) -> Iterator[None]:
     aliases = _Aliases(views)
     # The tracer takes `.data` for a constant, and its version counter is not its tensor's.
     data = property(lambda tensor: tensor.detach(), aliases.set_data)
-    with mock.patch.object(torch.Tensor, "data", data), _watching(aliases.call):
+    # Some releases show no watcher the view that `.T` makes.
+    transposed = property(lambda tensor: tensor.permute(list(reversed(range(tensor.dim())))))
+    with mock.patch.multiple(torch.Tensor, data=data, T=transposed), _watching(aliases.call):
         yield
 
 
 @contextmanager
 def _watching(watcher: _Function) -> Iterator[None]:
     """Hand each call of torch to a watcher, but not the watcher's own calls."""
-    with ExitStack() as stack:
-        if int(torch.__version__.partition(".")[0]) < 2:
-            _wrap_functions(stack, watcher)
-        else:
 
-            class Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-                def __torch_function__(
-                    self, function: Any, types: Any, arguments: Any = (), options: Any = None
-                ) -> Any:
-                    return watcher(function, arguments, options or {})
+    class Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(
+            self, function: Any, types: Any, arguments: Any = (), options: Any = None
+        ) -> Any:
+            return watcher(function, arguments, options or {})
 
-            stack.enter_context(Watching())
+    with Watching():
         yield
 
 
-def _wrap_functions(stack: ExitStack, watcher: _Function) -> None:
-    """Watch torch's functions and methods one by one, where there is no TorchFunctionMode."""
-    state = SimpleNamespace(is_watching=True)
+def line_that_writes_to_a_view(run_model: Callable[[], Any]) -> str | None:
+    """Return the user's first line that writes to a view, for a torch that is too old to follow the write.
 
-    def watching(is_watching: bool, function: _Function, *arguments: Any, **options: Any) -> Any:
-        before, state.is_watching = state.is_watching, is_watching
-        try:
-            return function(*arguments, **options)
-        finally:
-            state.is_watching = before
-
-    def watched(function: _Function) -> _Function:
-        # A stand-in is Python, and its own calls must be watched too.
-        inner = (
-            wraps(function)(partial(watching, True, function)) if inspect.isfunction(function) else function
-        )
-        return lambda *arguments, **options: (
-            watching(False, watcher, inner, arguments, options)
-            if state.is_watching
-            else function(*arguments, **options)
-        )
-
-    is_sequence = ctypes.pythonapi.PySequence_Check(ctypes.py_object(torch.empty(0)))
-    if not is_sequence:
-        stack.callback(_clear_sequence_slot, torch.Tensor)
-    methods = set(dir(torch._C._TensorBase)) - set(dir(object)) | {"split", "unflatten", "__ipow__"}
-    functions = {*dir(torch._C._VariableFunctions), *dir(functional)}
-    for owner, names in ((torch.Tensor, methods), (torch, functions), (functional, functions)):
-        for name in names:
-            member = getattr(owner, name, None)
-            if name in ("T", "mT") and member is not None:
-                stack.enter_context(mock.patch.object(owner, name, property(watched(member.__get__))))
-            elif inspect.isroutine(member) and (
-                name[0] != "_" or name.startswith(("__i", "__geti", "__seti"))
-            ):
-                stack.enter_context(mock.patch.object(owner, name, watched(member)))
-    if not is_sequence:
-        _clear_sequence_slot(torch.Tensor)
-
-
-def _clear_sequence_slot(kind: type) -> None:
-    """Empty `sq_item`, which CPython fills for good when `__getitem__` is set.
-
-    With it a tensor is a sequence, and old torch reads an index tensor as a tuple of its rows.
+    `x[i] += y` does not count, since it assigns the view back.
     """
-    word = ctypes.sizeof(ctypes.c_void_p)
-    tp_as_sequence = id(kind) + object.__basicsize__ + 11 * word
-    ctypes.POINTER(ctypes.c_void_p).from_address(tp_as_sequence)[3] = None
-    subclass: type
-    for subclass in kind.__subclasses__():
-        if "__getitem__" not in vars(subclass):
-            _clear_sequence_slot(subclass)
+    written: list[tuple[Any, str | None]] = []
+
+    def noting(method: _Function) -> _Function:
+        def noted(tensor: Any, *arguments: Any, **options: Any) -> Any:
+            written[:] = [item for item in written if not any(item[0] is given for given in arguments[1:])]
+            if tensor._base is not None:
+                written.append((tensor, user_line(current_stack())))
+            return method(tensor, *arguments, **options)
+
+        return noted
+
+    with ExitStack() as stack:
+        for name in filter(_WRITERS.fullmatch, dir(torch.Tensor)):
+            stack.enter_context(mock.patch.object(torch.Tensor, name, noting(getattr(torch.Tensor, name))))
+        run_model()
+    return next((line for _, line in written if line), None)
 
 
 @dataclass
@@ -364,7 +330,7 @@ def _trace_as(tensor: Any, value: Any) -> None:
 
 
 def _storage(tensor: Any) -> Any:
-    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
+    return tensor.untyped_storage()
 
 
 def _tensors(nest: Any) -> nests.Flat:

@@ -20,7 +20,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-_IS_OLD = int(torch.__version__.partition(".")[0]) < 2
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+IS_OLD = RELEASE < (2, 0)
 _BOUNDS_EACH_NORM = bool(
     torch.cosine_similarity(torch.full((1, 1), 0.1), torch.full((1, 1), 0.1), 1, 0.1) > 0.5
 )
@@ -101,7 +102,7 @@ def _mark_fused_calls(stack: ExitStack, run_model: Callable[[], Any]) -> None:
 def _encoders_that_drop_padding(run_model: Callable[[], Any]) -> set[Any]:
     """Return the TransformerEncoders that make a nested tensor of their input, given a mask that allows it."""
     found: set[Any] = set()
-    if _IS_OLD:
+    if IS_OLD:
         return found
     forward, nest, running = nn.TransformerEncoder.forward, torch._nested_tensor_from_mask, []
 
@@ -145,7 +146,7 @@ def _replace_functions(stack: ExitStack) -> None:
     tables: list[tuple[list[Any], dict[str, _Function]]] = [
         (owners, _FUNCTIONS),
         ([functional], _LAYER_FUNCTIONS),
-        (owners, _OLD_FUNCTIONS if _IS_OLD else {}),
+        (owners, _OLD_FUNCTIONS if IS_OLD else {}),
     ]
     replaced = {}
     for places, table in tables:
@@ -155,7 +156,7 @@ def _replace_functions(stack: ExitStack) -> None:
                 stack.enter_context(mock.patch.object(owner, name, _as_method(stand_in)))
             if places is owners and name not in _NOT_COPIED and hasattr(torch.Tensor, name + "_"):
                 stack.enter_context(mock.patch.object(torch.Tensor, name + "_", _in_place(stand_in)))
-    if _IS_OLD:
+    if IS_OLD:
         return
     stack.enter_context(
         mock.patch.object(torch.Tensor, "squeeze_", _as_method(partial(_squeeze, torch.Tensor.squeeze_)))
@@ -401,7 +402,9 @@ def _set_item(tensor: Any, index: Any, value: Any) -> None:
     if all(part is None or part is ... or type(part) in (int, slice) for part in parts):
         view = tensor[index]
         source = value if torch.is_tensor(value) else torch.tensor(value, dtype=tensor.dtype)
-        view.copy_(source[(0,) * (source.dim() - view.dim())])
+        while source.dim() > view.dim():
+            source = source[0]
+        view.copy_(source)
     elif is_mask and parts[0].dim() < tensor.dim() and getattr(value, "ndim", 0) == 0:
         tensor.masked_fill_(parts[0][(..., *[None] * (tensor.dim() - parts[0].dim()))], value)
     else:
@@ -536,7 +539,9 @@ _FUNCTIONS: dict[str, _Function] = {
     **{name: partial(_by_onnx, name) for name in _PLAIN},
     **{f"arc{name[1:]}": partial(_by_onnx, name) for name in ("asinh", "acosh", "atanh")},
     **(_DIVISIONS if _DIVISION_FLOORS else {}),
-    "__setitem__": _set_item,
+    **(
+        {} if IS_OLD else {"__setitem__": _set_item, "index_put": _index_put}
+    ),  # They need `torch_aliases.py`.
     "argsort": lambda *arguments, **options: _sort(*arguments, **options).indices,
     "atan2": _atan2,
     "arctan2": _atan2,
@@ -552,7 +557,6 @@ _FUNCTIONS: dict[str, _Function] = {
     "frac": lambda input: input - _trunc(input),
     "hypot": _hypot,
     "index_add": _index_add,
-    "index_put": _index_put,
     "index_reduce": _index_reduce,
     "logaddexp": _logaddexp,
     "median": _median,
@@ -563,6 +567,7 @@ _FUNCTIONS: dict[str, _Function] = {
     "squeeze": partial(_squeeze, torch.squeeze),
     "take_along_dim": _take_along_dim,
     "trunc": _trunc,
+    **({"unflatten": _unflatten} if RELEASE < (2, 1) else {}),
 }
 # Of torch.nn.functional.
 _LAYER_FUNCTIONS: dict[str, _Function] = {
@@ -586,5 +591,4 @@ _OLD_FUNCTIONS: dict[str, _Function] = {
     "movedim": _movedim,
     "roll": _roll,
     "scatter_add": _scatter_add,
-    "unflatten": _unflatten,
 }

@@ -7,7 +7,7 @@ import io
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Callable
 from unittest import mock
 
@@ -19,12 +19,13 @@ from ..errors import Refusal
 from . import nests
 from .messages import ExportedGraph, TraceRequest
 from .stacks import user_line
-from .torch_aliases import aliases_in_step, views_of_one_row
+from .torch_aliases import aliases_in_step, line_that_writes_to_a_view, views_of_one_row
 from .torch_branches import refuse_branches
-from .torch_gaps import Ranked, exporter_gaps_filled
+from .torch_gaps import IS_OLD, RELEASE, Ranked, exporter_gaps_filled
 from .traceable import TraceableModel, as_array, weights_mismatch
 
-_OPSETS = range(18, 8, -1)
+# From torch 2.0 the exporter accepts opset 18, but at first it wrote that set's reductions wrongly.
+_OPSETS = range(18 if RELEASE >= (2, 5) else 17, 8, -1)
 
 
 class TorchModel:
@@ -50,7 +51,7 @@ class TorchModel:
 
         class Step(torch.nn.Module):  # type: ignore[misc]
             def forward(self, *tensors: Any) -> tuple[Any, ...]:
-                with torch.no_grad(), aliases_in_step(views):
+                with torch.no_grad(), nullcontext() if IS_OLD else aliases_in_step(views):
                     outputs = call(dict(zip(inputs, tensors)))
                     return tuple(outputs[path].clone() for path in paths)
 
@@ -61,8 +62,11 @@ class TorchModel:
             {f"rlexport_out{at}": path for at, path in enumerate(paths)},
             has_no_branches=has_no_branches,
         )
+        if IS_OLD:
+            graph.unfollowed_write = line_that_writes_to_a_view(lambda: self.run(inputs))
+        one_row = {path: array[:1] for path, array in inputs.items()}
         with exporter_gaps_filled(lambda: self.run(inputs)):
-            views = views_of_one_row(lambda: self.run({path: array[:1] for path, array in inputs.items()}))
+            views = {} if IS_OLD else views_of_one_row(lambda: self.run(one_row))
             graph.onnx = _export(step, tuple(_tensors(inputs).values()), graph.inputs, graph.outputs)
         return graph
 
