@@ -117,9 +117,11 @@ def _acosh(op: _Op, x: ir.Value) -> ir.Value:
     return op("Log", op("Add", x, op("Mul", op("Sqrt", op("Sub", x, 1)), op("Sqrt", op("Add", x, 1)))))
 
 
-# Functions of one argument that exporters write and an artifact may not hold. Erfc is tf2onnx's, and not even ONNX.
+# Functions of one argument that exporters write and an artifact may not hold. tf2onnx passes on the first three.
 _FUNCTIONS: dict[str, Callable[[_Op, ir.Value], ir.Value]] = {
     "Erfc": lambda op, x: op("Sub", 1, op("Erf", x)),
+    "Expm1": lambda op, x: op("Mul", op("Tanh", op("Mul", x, 0.5)), op("Add", op("Exp", x), 1)),
+    "Log1p": _log1p,
     "Tan": lambda op, x: op("Div", op("Sin", x), op("Cos", x)),
     "Asin": lambda op, x: op("Atan", op("Div", x, _cosine_of_arcsine(op, x))),
     "Acos": lambda op, x: op("Mul", 2, op("Atan", op("Sqrt", op("Div", op("Sub", 1, x), op("Add", 1, x))))),

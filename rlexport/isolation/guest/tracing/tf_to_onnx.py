@@ -12,12 +12,18 @@ def main(exported: ExportedGraph) -> bytes:
     import tensorflow as tf
     import tf2onnx
 
+    from .tf_gaps import fill_gaps
+
     graph = tf.compat.v1.GraphDef.FromString(exported.graph_def)
     for node in graph.node:
         node.device = ""
     try:
         model, _ = tf2onnx.convert.from_graph_def(
-            graph, input_names=list(exported.inputs), output_names=list(exported.outputs), opset=_OPSET
+            graph,
+            input_names=list(exported.inputs),
+            output_names=list(exported.outputs),
+            opset=_OPSET,
+            custom_rewriter=[fill_gaps],
         )
     except (ValueError, KeyError) as error:
         raise Refusal(
