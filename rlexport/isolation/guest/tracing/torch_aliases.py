@@ -62,9 +62,7 @@ def aliases_in_step(views: Views) -> Iterator[None]:
     aliases = _Aliases(views)
     # The tracer takes `.data` for a constant, and its version counter is not its tensor's.
     data = property(lambda tensor: tensor.detach(), aliases.set_data)
-    # Some releases show no watcher the view that `.T` makes.
-    transposed = property(lambda tensor: tensor.permute(list(reversed(range(tensor.dim())))))
-    with mock.patch.multiple(torch.Tensor, data=data, T=transposed), _watching(aliases.call):
+    with mock.patch.object(torch.Tensor, "data", data), _watching(aliases.call):
         yield
 
 

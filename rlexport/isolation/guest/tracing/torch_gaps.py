@@ -432,6 +432,19 @@ def _attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any,
     return result.masked_fill(~is_seen.any(-1, keepdim=True), 0)
 
 
+def _clamp(input: Any, min: Any = None, max: Any = None, **options: Any) -> Any:
+    """Clamp. The exporter casts the bounds to the tensor's type, where torch makes integers real."""
+    bounds = [bound for bound in (min, max) if bound is not None]
+    is_real = not IS_OLD and any(torch.result_type(input, bound).is_floating_point for bound in bounds)
+    return _CLAMP(_real(input) if is_real else input, min, max, **options)
+
+
+def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
+    """Return the softplus. The exporter ignores `threshold`, which shows unless it is high."""
+    result = _SOFTPLUS(input, beta, threshold)
+    return result if threshold >= 20 else torch.where(input * beta > threshold, input, result)
+
+
 def _nanmean(input: Any, *arguments: Any, **options: Any) -> Any:
     """Return a mean that old exporters can trace. A dueling head centres its advantages with `nanmean`."""
     counts = ~torch.isnan(input)
@@ -524,13 +537,21 @@ _PLAIN: dict[str, Any] = {
     name: getattr(torch, name, None) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")
 }
 _DIV, _FLOOR_DIVIDE, _REMAINDER, _SORT = torch.div, torch.floor_divide, torch.remainder, torch.sort
+_CLAMP, _SOFTPLUS = torch.clamp, functional.softplus
 _INDEX_PUT, _SET_ITEM = torch.index_put, torch.Tensor.__setitem__
 _SCATTER_REDUCE: Any = getattr(torch, "scatter_reduce", None)
-_NOT_COPIED = ("squeeze", "div", "divide")  # Their in-place forms are not a copy of the stand-in's result.
+_NOT_COPIED = (
+    "squeeze",
+    "div",
+    "divide",
+    "clamp",
+    "clip",
+)  # Their in-place forms need no stand-in, or another.
 _DIVISIONS: dict[str, _Function] = {
     **dict.fromkeys(("div", "divide"), _div),
     **dict.fromkeys(("floor_divide", "__floordiv__"), _floor_divide),
     **dict.fromkeys(("remainder", "__mod__"), _remainder),
+    "__rshift__": lambda input, other: _floor_divide(input, 2**other),  # The exporter's rounds towards zero.
     "__ifloordiv__": _in_place(_floor_divide),
     "__imod__": _in_place(_remainder),
 }
@@ -546,6 +567,8 @@ _FUNCTIONS: dict[str, _Function] = {
     "atan2": _atan2,
     "arctan2": _atan2,
     "cdist": _cdist,
+    "clamp": _clamp,
+    "clip": _clamp,
     "cosine_similarity": _cosine_similarity,
     "cumprod": _cumprod,
     "deg2rad": lambda input: _real(input) * (math.pi / 180),
@@ -577,6 +600,7 @@ _LAYER_FUNCTIONS: dict[str, _Function] = {
     "cosine_similarity": _cosine_similarity,
     "logsigmoid": lambda input: -functional.softplus(-input),  # The exporter's is -inf far below 0.
     "rms_norm": _rms_norm,
+    "softplus": _softplus,
     **({"scaled_dot_product_attention": _attend} if _ATTENDS_TO_NOTHING else {}),
 }
 # What only the exporters before torch 2 lack.
