@@ -12,7 +12,7 @@ from rlexport.exporter.graph.lowering import GraphPlan, collect_weights, encode_
 from rlexport.exporter.graph.nodes import Node, apply
 from rlexport.exporter.graph.passes import does_not_run, user_lines
 from rlexport.formats.names import tensor_name
-from rlexport.formats.spaces import Array, Space, leaves
+from rlexport.formats.spaces import Array, Box, Space, leaves
 from rlexport.formats.spaces.sampling import uniform, varied
 from rlexport.formats.spec import Graph, Tensor
 from rlexport.isolation.guest.tracing.messages import RecordedStep, TraceResult
@@ -64,7 +64,9 @@ def draw_samples(inputs: Mapping[Path, Node], observations: Space, actions: Spac
     feed = {}
     for node in runner.inputs:
         if node.name in spaces:
-            feed[node.name] = varied(spaces[node.name], random, rows)
+            leaf = spaces[node.name]
+            own = leaf.dtype if isinstance(leaf, Box) else node.dtype  # A float16 has fewer digits.
+            feed[node.name] = varied(leaf, random, rows).astype(own).astype(node.dtype)
         elif node.name == "state.previous_actions":
             drawn = [uniform(leaf, random, rows).reshape(rows, -1) for _, leaf in leaves(actions, sort=True)]
             feed[node.name] = np.resize(np.concatenate(drawn, axis=1), (rows, *node.shape)).astype(node.dtype)

@@ -62,6 +62,22 @@ def trace(
     samples = draw_samples(nodes, *spaces)
     request.samples = nests.fill(inputs, samples)
     result = tracer(request)
+    try:
+        return _outputs(request, result, nodes, samples), result
+    except Error as error:
+        if not result.is_narrow:
+            raise
+        raise Error(
+            error.code,
+            f"The model computes with its observation in {listing(sorted(set(request.narrow_dtypes.values())))}, "
+            "where the arithmetic wraps around or rounds, and its trace can't do the same. Cast the observation "
+            f"to float32 or int64 first, and write out any wrapping that training had.\n{error.message}",
+        ) from error
+
+
+def _outputs(
+    request: TraceRequest, result: TraceResult, nodes: dict[Path, Node], samples: dict[Path, Array]
+) -> dict[Path, Node]:
     exported, episodes, initial_state = result.graph, result.episodes, result.initial_state
 
     def feed(rows: list[int]) -> dict[Path, Array]:
@@ -91,7 +107,7 @@ def trace(
     outputs = {path: node for path, node in outputs_for(nodes | state).items() if path in checked}
     for path, node in state.items():
         node.next = outputs.pop(path)
-    return outputs, result
+    return outputs
 
 
 def _without_sampler(outputs: dict[Path, Node], inputs: Mapping[Path, Node]) -> dict[Path, Node]:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary
 
 import rlexport
 from tests.cases import assert_same, run_cli
@@ -241,3 +241,31 @@ class Switches(TorchDistributionWrapper):
     settings = {"model.custom_model": "Model", "model.custom_action_dist": "Switches"}
     policy = convert_model_v2(tmp_path, "0", source=MODEL_V2 + switches, env=env, **settings)
     assert policy.act(np.float32([-1, 1, 0, 0])).tolist() == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:rlexport assumes")
+def test_arithmetic_in_a_narrow_type_wraps_or_is_refused(tmp_path):
+    def convert(dtype, added):
+        env = SimpleNamespace(observation_space=Box(-20, 20, (4,), dtype), action_space=Discrete(2))
+        (tmp_path / dtype).mkdir()
+        return convert_model_v2(tmp_path / dtype, added, env=env)
+
+    squares = '(batch["obs"] * batch["obs"])[:, 2:]'
+    assert_same(convert("int8", squares).decide(np.int8([0, 0, 11, 12])).dist_inputs, [121, 144 - 256])
+    with pytest.raises(rlexport.Error, match=r"in 'int16', where the arithmetic wraps.*Cast"):
+        convert("int16", '(batch["obs"] ** 4)[:, 2:]')
+
+
+def test_a_modules_state_has_the_type_that_it_declares(trained, tmp_path):
+    remembering = """
+def forward(self, batch, **_):
+    seen = batch["state_in"]["seen"] | (batch["obs"][:, 0, :2] > 1)
+    return {"action_dist_inputs": (~seen)[:, None].float(), "state_out": {"seen": seen}}
+
+Student._forward, Student.get_initial_state = forward, lambda self: {"seen": np.zeros(2, bool)}
+"""
+    (tmp_path / "acting.py").write_text(CODE.read_text() + remembering)
+    artifact = rlexport.convert(trained / "student", tmp_path / "out", code=tmp_path / "acting.py")
+    episode = rlexport.load(artifact).episode()
+    for observation in ([2, 0, 0, 0], [0, 0, 0, 0]):
+        assert_same(episode.decide(np.float32(observation)).dist_inputs, [0, 1])

@@ -27,7 +27,7 @@ from rlexport.exporter.graph.recurrent import previous_reward
 from rlexport.exporter.graph.transforms import Feature, Features, members, space_of
 from rlexport.exporter.safe_load.stubs import class_name
 from rlexport.exporter.tracing.tracer import in_worker, sampler_inputs, trace
-from rlexport.formats.spaces import Box, Dict, MultiBinary, Space, Tuple, leaves, nest
+from rlexport.formats.spaces import Box, Dict, MultiBinary, Space, Tuple, leaves, nest, tensor_dtype
 from rlexport.formats.spec import Layer
 from rlexport.isolation.guest.configs import NAME, OBJECT, SPACE
 from rlexport.isolation.guest.project.code import DEFAULTS_WERE_USED
@@ -40,6 +40,7 @@ _MODULE_DISTRIBUTIONS: dict[str | None, ActionDistribution] = {
     "squashed-gaussian": ActionDistribution("squashed-gaussian", squashes_mode=False),
 }
 _KEPT_TYPES = ("bool", "int32")  # A graph's input has them as int64, and a model may count on its own.
+_NARROW_TYPES = ("int8", "int16", "float16")
 
 
 def custom_network(
@@ -108,11 +109,8 @@ def custom_network(
         sees_previous_step=not stored.is_migrated,
         always_has_lengths=_always_has_lengths(context, framework),
         preprocessed=bool(inputs and inputs.whole) and not settings.flag("_disable_preprocessor_api"),
-        dtypes={
-            path: item.leaf.dtype
-            for path, item in nests.flatten(given).items()
-            if isinstance(item.leaf, Box) and item.leaf.dtype in _KEPT_TYPES and item.node.dtype == "int64"
-        },
+        dtypes=_own_dtypes(given, _KEPT_TYPES),
+        narrow_dtypes=_narrow_dtypes(given, inputs),
     )
     if stored.container:
         _add_container(request, stored.container)
@@ -124,6 +122,24 @@ def custom_network(
     if result.depends_on_order:
         assume_orders(context, given, guessed, "The model")
     return _network(outputs, _MODULE_DISTRIBUTIONS.get(result.distribution, distribution), space)
+
+
+def _own_dtypes(given: Any, wanted: tuple[str, ...]) -> dict[nests.Path, str]:
+    """Return the type in which RLlib gives each member, where it is one of these and the graph's input has another."""
+    found = {}
+    for path, item in nests.flatten(given).items():
+        dtype = "int8" if isinstance(item.leaf, MultiBinary) else getattr(item.leaf, "dtype", None)
+        if dtype in wanted and item.node.dtype == tensor_dtype(item.leaf):
+            found[path] = str(dtype)
+    return found
+
+
+def _narrow_dtypes(given: Any, inputs: ModelInput | None) -> dict[nests.Path, str]:
+    if inputs is None or inputs.whole is None:
+        return _own_dtypes(given, _NARROW_TYPES)
+    # The preprocessor leaves a Box as it is, and makes float32 of the rest.
+    is_box = isinstance(inputs.parts, Feature) and isinstance(inputs.parts.leaf, Box)
+    return _own_dtypes({"obs": inputs.parts}, (*_KEPT_TYPES, *_NARROW_TYPES)) if is_box else {}
 
 
 def _always_has_lengths(context: Context, framework: str) -> bool:

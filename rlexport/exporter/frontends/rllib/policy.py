@@ -212,7 +212,7 @@ def _policy_ir(context: Context, role: Role, spaces: SpacePair) -> PolicyIR:
         raise Error(
             "unsupported",
             "The policy remembers its actions as a custom module-to-env connector has changed them, which is not "
-            "supported.",
+            "supported. To apply the connectors that read earlier actions yourself, name the last with --after NAME",
         )
     return policy
 

@@ -37,6 +37,7 @@ class TraceRequest:
     code: list[str]  # What --code names. A Keras model may need none.
     samples: Any = None  # A nest of arrays: batches of the model's inputs.
     dtypes: dict[Path, str] = field(default_factory=dict)  # Inputs that the model takes in another type.
+    narrow_dtypes: dict[Path, str] = field(default_factory=dict)  # Likewise, where that changes an answer.
     guessed_orders: Orders = field(default_factory=dict)  # Of the samples' dicts.
     has_tf2onnx: bool = False  # Whether the worker may convert a TensorFlow graph itself.
 
@@ -96,6 +97,7 @@ class TraceResult:
     distribution: str | None  # For an RLModule, the built-in one by which it acts and explores.
     depends_on_copy: bool = False  # Whether a guess of `inference_only` changes an answer.
     depends_on_order: bool = False  # Whether a guess of a dict's order changes an answer.
+    is_narrow: bool = False  # Whether it was traced with the request's `narrow_dtypes`.
     uses_unsent: bool = False  # Whether the action needs a layer that no EnvRunner is sent.
     tied_rows: list[int] = field(default_factory=list)  # The samples whose answer depends on topk's order.
     ray_version: str | None = None  # Where RLlib built the model.

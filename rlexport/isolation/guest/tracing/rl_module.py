@@ -42,9 +42,19 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
         inputs = nests.apply(lambda item: item, inputs)  # Modules take their batch apart.
         if not nests.flatten(initial_state):
             return {"obs": inputs["obs"]}
+        state = nests.flatten(inputs["state"])
+        for path, first in nests.flatten(initial_state).items():
+            dtype = torch.as_tensor(first).dtype
+            if dtype in (
+                torch.bool,
+                torch.uint8,
+                torch.int8,
+                torch.int16,
+            ):  # A graph's state has them as int64.
+                state[path] = state[path].to(dtype)
         return {
             "obs": nests.apply(lambda item: item.unsqueeze(1), inputs["obs"]),
-            "state_in": inputs["state"],
+            "state_in": nests.fill(inputs["state"], state),
         }
 
     def step(inputs: dict[str, Any]) -> dict[str, Any]:

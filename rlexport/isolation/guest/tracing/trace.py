@@ -57,6 +57,11 @@ def _trace_policy(request: TraceRequest, code: Code) -> TraceResult:
             return if_it_fails
 
     traced = trace(partial(opened, request), request, code)
+    # Few engines compute in a narrow type, so a model gets one only if its arithmetic wraps or rounds in it.
+    narrow = {**request.dtypes, **request.narrow_dtypes}
+    if request.narrow_dtypes and acts_otherwise(if_it_fails=False, dtypes=narrow):
+        request = replace(request, dtypes=narrow)
+        traced = replace(trace(partial(opened, request), request), is_narrow=True)
     traced.depends_on_order = any(
         acts_otherwise(if_it_fails=True, samples=nests.reordered(request.samples, orders))
         for orders in nests.other_orders(request.guessed_orders)
