@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import numpy as np
-from onnx import TensorProto, helper
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
+_FLOAT, _INT64, _BOOL, _DOUBLE = 1, 7, 9, 11  # ONNX's numbers for these types.
+_FLOATS = (_FLOAT, _DOUBLE)
 
 
 def fill_gaps(graph: Any, nodes: list[Any]) -> Any:
@@ -29,10 +29,10 @@ class _Editor:
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         return str(self.graph.make_node(kind, list(inputs), attr=attributes).output[0])
 
-    def number(self, value: Any, dtype: int | None = None) -> str:
-        array = np.array(value, helper.tensor_dtype_to_np_dtype(dtype or self.dtype))
+    def number(self, value: int | list[int], dtype: int | None = None) -> str:
         name = f"{self.node.name}/number_{len(self.graph.get_nodes())}"
-        return str(self.graph.make_const(name, array).output[0])
+        constant = self.graph.make_const(name, np.array(value, np.int64))
+        return self.op("Cast", constant.output[0], to=dtype or self.dtype)
 
     def replace_with(self, result: str) -> None:
         node, graph = self.node, self.graph
@@ -67,13 +67,11 @@ def _floor_divide(edit: _Editor) -> None:
 def _one_hot(edit: _Editor) -> None:
     """Give no slot to a negative index. ONNX counts it from the end."""
     op, axis = edit.op, edit.node.get_attr_value("axis", -1)
-    index, depth = (op("Cast", item, to=TensorProto.INT64) for item in edit.inputs[:2])
-    index = op("Where", op("Less", index, edit.number(0, TensorProto.INT64)), depth, index)
-    chosen = op("OneHot", index, depth, edit.number([0, 1], TensorProto.FLOAT), axis=axis)
-    on, off = (op("Cast", item, to=TensorProto.DOUBLE) for item in edit.inputs[2:])
-    edit.replace_with(
-        op("Cast", op("Where", op("Cast", chosen, to=TensorProto.BOOL), on, off), to=edit.dtype)
-    )
+    index, depth = (op("Cast", item, to=_INT64) for item in edit.inputs[:2])
+    index = op("Where", op("Less", index, edit.number(0, _INT64)), depth, index)
+    chosen = op("OneHot", index, depth, edit.number([0, 1], _FLOAT), axis=axis)
+    on, off = (op("Cast", item, to=_DOUBLE) for item in edit.inputs[2:])
+    edit.replace_with(op("Cast", op("Where", op("Cast", chosen, to=_BOOL), on, off), to=edit.dtype))
 
 
 _REWRITERS: dict[str, Callable[[_Editor], None]] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..errors import Refusal
 from .messages import ExportedGraph
+from .tf_gaps import fill_gaps
 
 _OPSET = 18
 
@@ -11,8 +12,6 @@ _OPSET = 18
 def main(exported: ExportedGraph) -> bytes:
     import tensorflow as tf
     import tf2onnx
-
-    from .tf_gaps import fill_gaps
 
     graph = tf.compat.v1.GraphDef.FromString(exported.graph_def)
     for node in graph.node:
