@@ -182,8 +182,8 @@ def _unchecked(
     for name in names:
         entry = spec.policies[name]
         for path, _, setting in dict_orders(entry.observation_space, settings):
-            assumed = f"--set {tensor_name('dict_order.observation', path)}=space"
-            is_stated = "dict_order" in settings or tensor_name("dict_order.observation", path) in settings
+            own = tensor_name("dict_order.observation", path)
+            assumed, is_stated = f"--set {own}=space", "dict_order" in settings or own in settings
             if not is_stated and any(item.settle == assumed for item in entry.assumptions):
                 yield (
                     f"Your code depends on the order of the keys of {tensor_name('observation', path)}, and RLlib "

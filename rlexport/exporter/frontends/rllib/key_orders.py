@@ -49,12 +49,16 @@ def known_orders(context: Context, levels: Orders, *, sorts_plain_dicts: bool) -
     return known
 
 
+def _named_order(name: str, keys: Order) -> Order:
+    return keys if name == "space" else tuple(sorted(keys))
+
+
 def _stated_orders(context: Context, levels: Orders) -> Orders:
     orders = {}
     for path, keys in levels.items():
         stated = context.settings.get(order_setting(path), None)
         if stated in ("sorted", "space"):
-            orders[path] = keys if stated == "space" else tuple(sorted(keys))
+            orders[path] = _named_order(stated, keys)
         elif isinstance(stated, list | tuple) and sorted(map(str, stated)) == sorted(keys):
             orders[path] = tuple(map(str, stated))
         elif stated is not None:
@@ -122,9 +126,7 @@ def orders_for_code(context: Context, features: Any) -> CodeOrders:
     sources = {level.source: tuple(level) for level in marked.values() if level.source is not None}
     known = known_orders(context, sources, sorts_plain_dicts=False) if sources else {}
     if sources and (everywhere := order_everywhere(context)):
-        known = {
-            path: keys if everywhere == "space" else tuple(sorted(keys)) for path, keys in sources.items()
-        } | known
+        known = {path: _named_order(everywhere, keys) for path, keys in sources.items()} | known
     result = CodeOrders({}, {})
     for path, level in marked.items():
         stated = None if level.source is None else known.get(level.source)

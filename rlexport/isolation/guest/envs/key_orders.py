@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
-from unittest import mock
 
 
 class Sampled(OrderedDict):  # type: ignore[type-arg]
@@ -21,11 +20,8 @@ def first_observations(env: Any) -> list[Any]:
         spaces = sys.modules.get("gymnasium.spaces")
         if spaces:
             sample = spaces.Dict.sample
-            stack.enter_context(
-                mock.patch.object(
-                    spaces.Dict, "sample", lambda *given, **named: Sampled(sample(*given, **named))
-                )
-            )
+            stack.callback(setattr, spaces.Dict, "sample", sample)  # Every conversion would import `mock`.
+            spaces.Dict.sample = lambda *given, **named: Sampled(sample(*given, **named))
         first = env.reset()
         # Old Gym's reset returns no info. Its observation may itself be a tuple.
         with_info = isinstance(first, tuple) and not env.observation_space.contains(first)

@@ -55,7 +55,7 @@ class ConnectorRequest:
     given: dict[str, Any] = field(default_factory=dict)  # The arguments of --set.
     agent_ids: dict[str, Any] = field(default_factory=dict)  # Those that are no text, by their text.
     modules: list[str] = field(default_factory=list)  # All of a multi-agent run.
-    orders: nests.Orders = field(default_factory=dict)  # Of the observation's dicts, where not the space's.
+    orders: nests.Orders = field(default_factory=dict)  # Of the observation's dicts. Others have the space's.
     guessed_orders: nests.Orders = field(default_factory=dict)
 
 

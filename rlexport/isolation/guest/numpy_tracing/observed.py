@@ -79,8 +79,7 @@ class Observed:
             path: leaf if path not in self._dtypes else _typed(leaf, self._dtypes[path])
             for path, leaf in nests.flatten(observation).items()
         }
-        first = nests.dicts(self._examples[0]) if self._examples else {}
-        orders = {path: tuple(level) for path, level in first.items()}
+        orders = nests.orders_of(self._examples[0]) if self._examples else {}
         return nests.reordered(nests.fill(observation, leaves), orders)
 
 

@@ -126,7 +126,8 @@ def _opened(request: WrapperRequest) -> Iterator[Any]:
 
 class _Folding:
     def __init__(self, env: Any, request: WrapperRequest, tracer: Tracer) -> None:
-        self._env, self._request, self._tracer, after = env, request, tracer, request.after
+        self._env, self._request, self._tracer = env, request, tracer
+        after = request.after
         self._result = TracedWrappers(_spaces(env))
         self._chain = wrappers_of(env)
         self._result.names = names = wrapper_names(self._chain)
@@ -252,8 +253,11 @@ class _Folding:
         return self._name_of[id(wrapper)]
 
     def _as_sent(self, action: Any) -> Any:
-        orders = {path: tuple(sorted(level)) for path, level in nests.dicts(action).items()}
-        return nests.reordered(action, orders) if self._request.sorts_action else action
+        if not self._request.sorts_action:
+            return action
+        return nests.reordered(
+            action, {path: tuple(sorted(keys)) for path, keys in nests.orders_of(action).items()}
+        )
 
     def _actions(self) -> Any:
         """Trace the action inwards, and cut the chain at the first wrapper that is part of the environment."""
@@ -692,6 +696,8 @@ class _Tap:
 
 def _require_any_integer(play: Callable[..., Any], observations: list[Any], actions: list[Any]) -> None:
     """Refuse wrappers that tell the two types apart in which RLlib may send a Discrete action."""
+    if all(isinstance(leaf, np.ndarray) for leaf in nests.flatten(actions[0]).values()):
+        return
 
     def sent(integer: Any) -> list[Any]:
         episodes = play(_Script(observations), actions, _FEWEST_STEPS, integer)

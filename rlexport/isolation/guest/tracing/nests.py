@@ -44,6 +44,10 @@ def dicts(nest: Any, path: Path = ()) -> dict[Path, Any]:
     return found
 
 
+def orders_of(nest: Any) -> Orders:
+    return {path: tuple(level) for path, level in dicts(nest).items()}
+
+
 def reordered(nest: Any, orders: Orders, path: Path = ()) -> Any:
     """Return a nest in which the dict at each of these paths has those keys first, in that order."""
     if isinstance(nest, Mapping):

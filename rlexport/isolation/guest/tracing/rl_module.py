@@ -45,12 +45,8 @@ def build(request: TraceRequest, code: Code) -> TraceableModel:
         state = nests.flatten(inputs["state"])
         for path, first in nests.flatten(initial_state).items():
             dtype = torch.as_tensor(first).dtype
-            if dtype in (
-                torch.bool,
-                torch.uint8,
-                torch.int8,
-                torch.int16,
-            ):  # A graph's state has them as int64.
+            # A graph's state has these as int64.
+            if dtype in (torch.bool, torch.uint8, torch.int8, torch.int16):
                 state[path] = state[path].to(dtype)
         return {
             "obs": nests.apply(lambda item: item.unsqueeze(1), inputs["obs"]),

@@ -540,13 +540,8 @@ _DIV, _FLOOR_DIVIDE, _REMAINDER, _SORT = torch.div, torch.floor_divide, torch.re
 _CLAMP, _SOFTPLUS = torch.clamp, functional.softplus
 _INDEX_PUT, _SET_ITEM = torch.index_put, torch.Tensor.__setitem__
 _SCATTER_REDUCE: Any = getattr(torch, "scatter_reduce", None)
-_NOT_COPIED = (
-    "squeeze",
-    "div",
-    "divide",
-    "clamp",
-    "clip",
-)  # Their in-place forms need no stand-in, or another.
+# Their in-place forms need no stand-in, or another.
+_NOT_COPIED = ("squeeze", "div", "divide", "clamp", "clip")
 _DIVISIONS: dict[str, _Function] = {
     **dict.fromkeys(("div", "divide"), _div),
     **dict.fromkeys(("floor_divide", "__floordiv__"), _floor_divide),
@@ -560,9 +555,8 @@ _FUNCTIONS: dict[str, _Function] = {
     **{name: partial(_by_onnx, name) for name in _PLAIN},
     **{f"arc{name[1:]}": partial(_by_onnx, name) for name in ("asinh", "acosh", "atanh")},
     **(_DIVISIONS if _DIVISION_FLOORS else {}),
-    **(
-        {} if IS_OLD else {"__setitem__": _set_item, "index_put": _index_put}
-    ),  # They need `torch_aliases.py`.
+    # These two need `torch_aliases.py`.
+    **({} if IS_OLD else {"__setitem__": _set_item, "index_put": _index_put}),
     "argsort": lambda *arguments, **options: _sort(*arguments, **options).indices,
     "atan2": _atan2,
     "arctan2": _atan2,

@@ -26,7 +26,7 @@ class _Placed(NamedTuple):
 
 def in_slots(context: Context, space: Space, parts: Features) -> Features:
     """Return the space's slots, each holding the member of the observation that RLlib put there."""
-    levels = {path: tuple(level) for path, level in nests.dicts(parts).items()}
+    levels = nests.orders_of(parts)
     if not levels:
         return parts
     everywhere, known = order_everywhere(context), known_orders(context, levels, sorts_plain_dicts=True)
